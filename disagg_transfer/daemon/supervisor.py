@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from disagg_transfer import libc
 from disagg_transfer.config import Config, RoleConfig
 from disagg_transfer.daemon.lifeline import Lifeline
 from disagg_transfer.daemon.options import WorkerOptions
@@ -73,13 +74,13 @@ class Supervisor:
         self.replacing, self._started_at = False, time.monotonic()
         port = _free_port()
         for rank in range(self._role.ranks):
-            with open(os.memfd_create("runner-spec"), "w+b") as spec:
+            with open(libc.memory_file("runner-spec"), "w+b") as spec:
                 spec.write(encode(self._spec))
                 spec.seek(0)
                 command = [sys.executable, "-P", "-m", "disagg_transfer.runner"]
                 environment = self._environment_of(rank, port)
                 process = subprocess.Popen(command, stdin=spec, env=environment, start_new_session=True)
-            watch = os.pidfd_open(process.pid)
+            watch = libc.process_descriptor(process.pid)
             self.processes[process.pid] = process, watch, Lifeline(process.pid)
             self._loop.add_reader(watch, self._reap, process.pid, rank)
 

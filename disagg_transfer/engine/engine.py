@@ -4,10 +4,10 @@ import atexit
 import contextlib
 import logging
 import mmap
-import os
 import threading
 from collections.abc import Iterator, Sequence
 
+from disagg_transfer import libc
 from disagg_transfer.engine import native
 from disagg_transfer.engine.finding import require
 from disagg_transfer.engine.host import Transport, TransportSetting, check_host, choose_transport
@@ -139,7 +139,7 @@ class Engine:
         return False
 
     def _open_scratch(self) -> int:
-        with open(os.memfd_create("engine-scratch"), "wb") as file:
+        with open(libc.memory_file("engine-scratch"), "wb") as file:
             file.truncate(mmap.PAGESIZE)
             return self._registry.open_window(file.fileno(), mmap.PAGESIZE)
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+from disagg_transfer import libc
 from disagg_transfer.engine import environment, sockets
 from disagg_transfer.engine.finding import refusal
 from disagg_transfer.engine.host import Transport, resolve
@@ -127,7 +128,7 @@ def _resolve_own(host: str) -> tuple[socket.AddressFamily, str]:
 def _captured_stderr() -> Iterator[list[str]]:
     """Collects what is written to descriptor 2, where Mooncake prints at any log level."""
     lines: list[str] = []
-    with open(os.memfd_create("mooncake-output"), errors="replace") as capture:
+    with open(libc.memory_file("mooncake-output"), errors="replace") as capture:
         original = os.dup(2)
         os.dup2(capture.fileno(), 2)
         try:

@@ -7,7 +7,7 @@ import socket
 import struct
 from collections.abc import Iterator
 
-from disagg_transfer.engine import libc
+from disagg_transfer import libc
 from disagg_transfer.engine.finding import refusal
 
 _CLOSE_WAIT = 8  # tcp_info.tcpi_state

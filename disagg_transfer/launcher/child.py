@@ -9,6 +9,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import IO
 
+from disagg_transfer import libc
+
 _MESSAGE_BYTES = 4096
 
 
@@ -22,7 +24,7 @@ class Child:
         self.ticking = self.ready = False
         self._news = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._news.bind("")  # the kernel picks an abstract name, which leaves no file behind
-        self._error_fd = os.memfd_create("error")
+        self._error_fd = libc.memory_file("error")
         command = [sys.executable, "-P", "-m", "disagg_transfer", *arguments]
         self._process = subprocess.Popen(
             [*command, f"--parent={os.getpid()}", f"--error-fd={self._error_fd}"],

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+from disagg_transfer import libc
 from disagg_transfer.config.values import format_size
 from disagg_transfer.errors import ConfigError
 from disagg_transfer.payload.format import Buffer
@@ -30,7 +31,7 @@ class HostSegment:
     @classmethod
     def create(cls, name: str, size: int) -> "HostSegment":
         """Allocates all of it now, so that a lack of memory is an error here and not a crash later."""
-        descriptor = os.memfd_create(f"disagg-{name}")
+        descriptor = libc.memory_file(f"disagg-{name}")
         try:
             if size > _available_bytes():
                 raise OSError(0, f"only {format_size(_available_bytes())} of memory is available")

@@ -41,6 +41,7 @@ class Peer(NamedTuple):
 
     route: bytes
     trusted: bool = True
+    host: str = ""  # the IP address that it comes from
 
 
 class _Backlog:
@@ -196,6 +197,10 @@ class Listener(_Socket, Generic[M]):
             self.flush_soon()
         return backlog.size_bytes
 
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlogs)
+
     def discard_backlog(self, peer: Peer) -> None:
         self._backlogs.pop(peer, None)
 
@@ -211,8 +216,8 @@ class Listener(_Socket, Generic[M]):
         try:
             frame = self._frame()
             # Asked of every frame, because a peer may choose the route of one that has left.
-            if self._keys is not None and frame.get("User-Id") == self._keys.service:
-                peer = Peer(route)
+            trusted = self._keys is None or frame.get("User-Id") == self._keys.service
+            peer = Peer(route, trusted, cast(str, frame.get("Peer-Address")))
             messages = self._decode(frame.buffer)
         except ProtocolError as error:
             self._on_bad_message(peer, error)

@@ -1,4 +1,8 @@
-"""The C library calls that Python's own modules do not offer. All of them release the GIL."""
+"""The C library calls that Python's own modules do not offer. All of them release the GIL.
+
+A Python that was built against an old C library, as conda-forge's is, lacks `os.memfd_create` and
+`os.pidfd_open` whatever the host has.
+"""
 
 import ctypes
 import mmap
@@ -8,11 +12,23 @@ from collections.abc import Iterator
 
 PROT_NONE = 0
 MAP_FIXED = 0x10
+_MFD_CLOEXEC = 1
+_SYS_PIDFD_OPEN = 434  # the same on every architecture; glibc wraps it only from 2.36
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def memory_file(name: str) -> int:
+    """A descriptor of a new, empty file that lies in memory."""
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def process_descriptor(pid: int) -> int:
+    """A descriptor that becomes readable when that process ends."""
+    return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
 
 
 def map_memory(address: int, size: int, protection: int, flags: int, fd: int = -1, offset: int = 0) -> int:
