@@ -9,15 +9,18 @@ import mmap
 import os
 import socket
 from collections.abc import Iterator
+from typing import Any
 
 PROT_NONE = 0
 MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
+_MREMAP_ONTO_AND_KEEP = 1 | 2 | 4  # MREMAP_MAYMOVE, MREMAP_FIXED, MREMAP_DONTUNMAP
 _SYS_PIDFD_OPEN = 434  # the same on every architecture; glibc wraps it only from 2.36
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
@@ -38,6 +41,24 @@ def map_memory(address: int, size: int, protection: int, flags: int, fd: int = -
 
 def unmap_memory(address: int, size: int) -> None:
     _checked(_libc.munmap(address, size))
+
+
+def move_page_tables(source: int, target: int, size: int) -> bool:
+    """Between two shared mappings of the same bytes. If it fails, `target` may have been unmapped."""
+    return bool(_libc.mremap(source, size, size, _MREMAP_ONTO_AND_KEEP, target) == target)
+
+
+def address_of(buffer: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def clear(buffer: Any) -> None:
+    ctypes.memset(address_of(buffer), 0, len(buffer))
+
+
+def copy(target: Any, source: Any) -> None:
+    assert len(target) == len(source)
+    ctypes.memmove(address_of(target), address_of(source), len(source))
 
 
 class _InterfaceAddress(ctypes.Structure):

@@ -16,6 +16,14 @@ class Hash:
 
 
 @dataclass(slots=True)
+class Fill:
+    """Clears or copies memory, on a thread."""
+
+    work: Callable[[], None]
+    then: Callable[[None], None]
+
+
+@dataclass(slots=True)
 class Write:
     destination: Destination
     ranges: list[tuple[int, int, int]]  # local address, remote address, size
@@ -84,7 +92,7 @@ class Exit:
 
 
 Command = (
-    (Hash | Write | Reach | Unmap)
+    (Hash | Fill | Write | Reach | Unmap)
     | (OpenSegment | CloseSegment | OpenWindow | RetireWindow)
     | (ReplaceRunners | Reconnect | Exit)
 )

@@ -5,11 +5,12 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from disagg_transfer import libc
 from disagg_transfer.canary import patterns
 from disagg_transfer.canary.checksums import checksums_of, effort
 from disagg_transfer.canary.perturbation import Perturber
 from disagg_transfer.config import Config, RoleConfig
-from disagg_transfer.daemon.commands import Command, Hash
+from disagg_transfer.daemon.commands import Command, Fill, Hash
 from disagg_transfer.daemon.layout import Layout
 from disagg_transfer.daemon.slots import Slot, drop, hold
 from disagg_transfer.limits import MIB
@@ -84,6 +85,23 @@ class Context:
         else:
             self.hashing[command] = self.now, self.counters.arrivals
             self.commands.append(command)
+
+    def clear(self, segment: int, ranges: list[tuple[int, int]], then: Callable[[], None]) -> None:
+        """Zeroes each (start, end). The caller must keep others out of them until `then`."""
+        views = [self.memory[segment].read(start, end - start) for start, end in ranges]
+
+        def work() -> None:
+            for view in views:
+                libc.clear(view)
+
+        self._fill(sum(map(len, views)), work, then)
+
+    def _fill(self, size: int, work: Callable[[], None], then: Callable[[], None]) -> None:
+        if size <= self.hash_in_place_bytes:
+            work()
+            then()
+        else:
+            self.commands.append(Fill(work, lambda _: then()))
 
     def guard(self, slot: Slot) -> Slot:
         if self.canary_on:

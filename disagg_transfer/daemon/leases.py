@@ -9,7 +9,7 @@ from disagg_transfer.daemon.slots import Slot, drop, hold, pin, total_size, unpi
 from disagg_transfer.errors import ProtocolError
 from disagg_transfer.wire.local import Lease, Release
 
-MAX_KEPT_VIEWS = 256  # each costs its runner a descriptor
+MAX_KEPT_VIEWS = 256  # each costs its runner a mapping
 
 
 @dataclass(eq=False, slots=True)

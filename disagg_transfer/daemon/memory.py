@@ -80,6 +80,9 @@ class Memory:
         for index, share in enumerate(shares):
             self._run(self._hashers, partial(hashed, index), block_checksums, command.span, share)
 
+    def fill(self, command: commands.Fill) -> None:
+        self._run(self._hashers, command.then, command.work)
+
     def write(self, command: commands.Write) -> None:
         def push() -> tuple[Outcome, str]:
             try:

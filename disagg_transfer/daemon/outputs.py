@@ -25,12 +25,7 @@ class Outputs:
         elif job is None or job.doomed:
             self._answer(link, Answer(reserve.call, failure=_OVER))
         elif not reserve.wait:
-            # The output may need the room that this slot takes, and then only overflow can save it.
-            role = self._context.role
-            slot = (
-                self._pool.reserve_now(reserve.size) if role.overflow_bytes >= role.send_pool_bytes else None
-            )
-            job.leases += self._hand_out({link: reserve.call}, slot)
+            self._reserve_empty(link, reserve, job)
         else:
             job.calls[link] = reserve.call
             if self._ranks.by_link[link].number == 0:
@@ -71,6 +66,17 @@ class Outputs:
                 del self.jobless[waiter]
                 self._hand_out({link: call}, Failure("overloaded", "send_pool had no room in time"))
                 waiter.cancel()
+
+    def _reserve_empty(self, link: int, reserve: Reserve, job: Job) -> None:
+        def served(slot: Slot | None) -> None:
+            job.leases += self._hand_out({link: reserve.call}, slot)
+
+        role = self._context.role
+        # The output may need the room that this slot takes, and then only overflow can save it.
+        if role.overflow_bytes >= role.send_pool_bytes and role.pool_device == "cpu":
+            self._pool.reserve_zeros(reserve.size, served)
+        else:
+            served(None)
 
     def _reserve_jobless(self, link: int, reserve: Reserve) -> None:
         def served(slot: Slot | Failure) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from disagg_transfer import libc
 from disagg_transfer.canary import patterns
 from disagg_transfer.canary.patterns import GUARD_BYTES
 from disagg_transfer.daemon.context import Context
@@ -9,6 +10,7 @@ from disagg_transfer.daemon.layout import footprint
 from disagg_transfer.daemon.overflow import Overflow
 from disagg_transfer.daemon.slots import Slot, Waiter
 from disagg_transfer.pool.allocator import Allocator, Block
+from disagg_transfer.pool.ranges import Ranges
 from disagg_transfer.wire.common import Failure, Violation
 from disagg_transfer.wire.worker import too_large
 
@@ -28,6 +30,10 @@ class Pool:
         self._watched: tuple[int, int] | None = None
         self._watch_from = 0
         self._books_were_wrong = False
+        self._written = Ranges()  # the free space that may hold other than zeros
+        self._gives_zeros = False
+        self._clearing = 0  # slots that are free as soon as they have been cleared
+        self._after_clearing: list[Callable[[], None]] = []
 
     def refusal(self, size: int) -> Failure | None:
         budget = self._overflow.budget_bytes
@@ -50,6 +56,18 @@ class Pool:
         if self.line or footprint(size) > self.allocator.size:
             return None
         return self._allocate(size)
+
+    def reserve_zeros(self, size: int, then: Callable[[Slot | None], None]) -> None:
+        """As `reserve_now`, for a slot that may be handed on unwritten. It waits only for clearing."""
+        slot = self.reserve_now(size)
+        if slot:
+            self._gives_zeros, slot.give_back = True, self._clear_and_give_back
+            written = self._written.within(slot.offset, slot.offset + size)
+            self._context.clear(self.segment, written, lambda: then(slot))
+        elif self._clearing:
+            self._after_clearing.append(lambda: self.reserve_zeros(size, then))
+        else:
+            then(None)
 
     def serve(self) -> None:
         if self._serving:
@@ -77,6 +95,7 @@ class Pool:
         if size:
             memory = self._context.memory[self.segment]
             patterns.fill(memory, start, size)
+            self._written.add(start, start + size)
             self._watched, self._watch_from = (start, size), start + size
             if self._context.perturber.strikes("free_space"):
                 self._context.perturber.flip_byte(memory, start, size)
@@ -85,7 +104,10 @@ class Pool:
         if self._watched:
             memory = self._context.memory[self.segment]
             self._context.record(patterns.check_fill(memory, *self._watched, "free_space"))
-            self._watched = None
+            (start, size), self._watched = self._watched, None
+            if self._gives_zeros:
+                libc.clear(memory.read(start, size))
+                self._written.remove(start, start + size)
 
     def audit(self) -> Violation | None:
         """Books that stay wrong are reported once, or they would push all else out of the ring."""
@@ -98,7 +120,7 @@ class Pool:
 
     def _allocate(self, size: int) -> Slot | None:
         while (block := self.allocator.allocate(footprint(size))) is None:
-            if not self.evict():
+            if self._clearing or not self.evict():
                 return None
         end = block.offset + block.size
         if self._watched and block.offset < sum(self._watched) and self._watched[0] < end:
@@ -111,8 +133,30 @@ class Pool:
 
     def _give_back(self, slot: Slot) -> None:
         self._context.record(self._context.check_guards(slot))
-        self.allocator.free(self.blocks.pop(slot))
+        block = self.blocks.pop(slot)
+        self._written.add(block.offset, block.offset + block.size)
+        self.allocator.free(block)
         self.serve()
+
+    def _clear_and_give_back(self, slot: Slot) -> None:
+        """The next request will most likely want these zeros again, and need not wait for them."""
+        self._context.record(self._context.check_guards(slot))
+        block = self.blocks[slot]
+        extent = block.offset, block.offset + block.size
+        slot.holds += 1
+        self._clearing += 1
+
+        def cleared() -> None:
+            slot.holds -= 1
+            self._clearing -= 1
+            self._written.remove(*extent)
+            self.allocator.free(self.blocks.pop(slot))
+            self.serve()
+            waiting, self._after_clearing = self._after_clearing, []
+            for try_again in waiting:
+                try_again()
+
+        self._context.clear(self.segment, [extent], cleared)
 
     def _leave(self, waiter: Waiter) -> None:
         self.line.pop(waiter, None)

@@ -148,6 +148,7 @@ class DaemonServer:
             self._supervisor = Supervisor(config, role, options, self._doorway.path, self._on_runner_exit)
         self._executors: dict[type, Callable[[Any], None]] = {
             commands.Hash: memory.hash,
+            commands.Fill: memory.fill,
             commands.Write: memory.write,
             commands.OpenSegment: memory.open_segment,
             commands.CloseSegment: memory.close_segment,

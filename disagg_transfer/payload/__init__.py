@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from disagg_transfer.payload.packer import Packer
     from disagg_transfer.payload.small import pack_value, unpack_value
     from disagg_transfer.payload.values import Values
-    from disagg_transfer.payload.views import ordinary_empty, size_of, view_as
+    from disagg_transfer.payload.views import ordinary_zeros, size_of, view_as
 else:
     # Imported on first use, so that a daemon gets `format` without numpy and its threads.
     _MODULES = {
@@ -23,7 +23,7 @@ else:
         "Pages": "markers",
         "Shard": "markers",
         "Values": "values",
-        "ordinary_empty": "views",
+        "ordinary_zeros": "views",
         "pack_value": "small",
         "size_of": "views",
         "unpack_value": "small",
@@ -45,7 +45,7 @@ __all__ = [
     "Shard",
     "Values",
     "aligned",
-    "ordinary_empty",
+    "ordinary_zeros",
     "pack_value",
     "size_of",
     "unpack_value",

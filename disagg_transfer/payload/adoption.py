@@ -29,14 +29,14 @@ def adopt(
         address, size = empties[index]
         cover = _cover([source for source in tenants if source in candidates], address, size)
         padded = [source for source in cover if source.size != aligned(source.size)]
-        # Zeroing could destroy bytes that another tenant has yet to read, and reaches only the host.
-        if not cover or (padded and (len(cover) < len(tenants) or not cover[0].address)):
+        # Zeroing could destroy bytes that another tenant has yet to read.
+        if not cover or (padded and len(cover) < len(tenants)):
             continue
         gpu.wait_for_caller()  # a kernel or a copy may still be filling the buffer
         for source in padded:
             ctypes.memset(source.address + source.size, 0, aligned(source.size) - source.size)
         for source in cover:
-            source.offset = offset + _first_address(source) - address
+            source.offset = offset + source.address - address
         indices.append(index)
         placed += cover
         offset += size
@@ -58,10 +58,10 @@ def _tenants(sources: Sequence[Source], empties: Sequence[tuple[int, int]]) -> d
 
 
 def _cover(tenants: Sequence[Source], address: int, size: int) -> list[Source]:
-    """Sources that tile the buffer but for padding, or none: a gap would send the pool's stale bytes."""
+    """Sources that tile the buffer but for padding, or none: a gap would send what was not returned."""
     cover, reached = [], address
     for source in sorted(tenants, key=lambda source: (_first_address(source), -source.size)):
-        if _first_address(source) == reached and _is_laid_out(source):
+        if source.address == reached:
             cover.append(source)
             reached += aligned(source.size)
     return cover if reached == address + size else []
@@ -72,10 +72,3 @@ def _first_address(source: Source) -> int:
         return source.address
     data = whole_of(source.data)
     return int(data.ctypes.data if isinstance(data, np.ndarray) else data.data_ptr())
-
-
-def _is_laid_out(source: Source) -> bool:
-    data = source.data
-    if getattr(data, "is_cuda", False):
-        return bool(data.is_contiguous() and not data.is_conj() and not data.is_neg())
-    return source.address != 0

@@ -25,6 +25,16 @@ def ordinary_empty(shape: Sequence[int] | int, dtype: Any, device: str = "cpu") 
     return sys.modules["torch"].empty(shape, dtype=dtype, device=device)
 
 
+def ordinary_zeros(shape: Sequence[int] | int, dtype: Any, device: str = "cpu") -> Any:
+    """For memory that may be sent unwritten: the allocator's last user may have been another request."""
+    shape, dtype = _checked_shape(shape), _checked_dtype(dtype)
+    if isinstance(dtype, np.dtype):
+        return np.zeros(shape, dtype)
+    tensor = ordinary_empty(shape, dtype, device)
+    tensor.untyped_storage().fill_(0)  # not every dtype has a `zero_`
+    return tensor
+
+
 def view_as(buffer: Any, shape: Sequence[int] | int, dtype: Any) -> Any:
     """The start of a buffer or uint8 tensor as a tensor or an array, whichever `dtype` belongs to."""
     shape, dtype = _checked_shape(shape), _checked_dtype(dtype)

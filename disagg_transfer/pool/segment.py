@@ -1,6 +1,5 @@
 """Segments: memory that a daemon owns or borrows, and that its runners map too."""
 
-import ctypes
 import mmap
 import os
 from collections.abc import Iterator, Sequence
@@ -26,7 +25,7 @@ class HostSegment:
     def __init__(self, descriptor: int, size: int) -> None:
         self.descriptor, self.size = descriptor, size
         self.view = memoryview(mmap.mmap(descriptor, size))
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.view))
+        self.address = libc.address_of(self.view)
 
     @classmethod
     def create(cls, name: str, size: int) -> "HostSegment":

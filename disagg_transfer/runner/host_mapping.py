@@ -4,22 +4,21 @@ import logging
 import mmap
 import os
 import weakref
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from disagg_transfer import libc
 from disagg_transfer.errors import DisaggError
 from disagg_transfer.payload import gpu
 from disagg_transfer.pool.segment import HostSegment
+from disagg_transfer.runner.slot_view import SlotView
 from disagg_transfer.wire.common import Extent
 
 log = logging.getLogger(__name__)
 
 _loans: dict[HostSegment, list[int]] = {}  # descriptors
-
-
-class _PrivateRange(mmap.mmap):
-    hold: object
 
 
 class _SharedRange(np.ndarray[Any, Any]):
@@ -33,18 +32,21 @@ class HostMapping:
         if pin:
             gpu.require('device = "cuda"')
         self._segment = segment = HostSegment(descriptors[0], size)
-        self.address = segment.address
         self.pinned = pin and _pin(segment)
         _loans[segment] = descriptors[1:]
         weakref.finalize(self, _unmap, segment, self.pinned).atexit = False
 
     def private(self, extent: Extent, hold: object) -> memoryview:
         """Copy-on-write, so that changes reach nobody else. Every view of it keeps `hold`."""
-        lead = extent.offset % mmap.PAGESIZE
-        start, size = extent.offset - lead, lead + extent.size
-        owner = _PrivateRange(self._segment.descriptor, size, mmap.MAP_PRIVATE, offset=start)
-        owner.hold = hold
-        return memoryview(owner)[lead:]
+        return SlotView.of(self._segment.descriptor, extent, hold).data
+
+    def writing_through(self, extent: Extent, hold: object) -> SlotView:
+        """Never in pinned memory, which the GPU would go on writing whatever is mapped at its address."""
+        return SlotView.of(self._segment.descriptor, extent, hold, libc.address_of(self._unpinned))
+
+    @cached_property
+    def _unpinned(self) -> mmap.mmap:
+        return mmap.mmap(self._segment.descriptor, self._segment.size)
 
     def shared(self, extent: Extent, hold: object) -> memoryview:
         """In the lasting mapping, whose pages stay faulted in. Every view of it keeps `hold`."""

@@ -1,6 +1,5 @@
 """One request's turn at one role, as a handler sees it."""
 
-import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -14,7 +13,7 @@ from disagg_transfer.payload import (
     Values,
     aligned,
     gpu,
-    ordinary_empty,
+    ordinary_zeros,
     pack_value,
     size_of,
     unpack_value,
@@ -22,8 +21,8 @@ from disagg_transfer.payload import (
 )
 from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import CANCELLED, Connection
-from disagg_transfer.runner.mappings import Leased
-from disagg_transfer.runner.staging import SendSlot
+from disagg_transfer.runner.mappings import Leased, Parts
+from disagg_transfer.runner.slot_view import SlotView
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import Failure, Message, sendable
 
@@ -43,27 +42,23 @@ def failure_of(error: BaseException | str) -> Failure:
     )
 
 
-def values_of(leased: Leased, device: str, rank: int = 0, ranks: int = 1) -> Values:
-    parts, pinned_parts = leased.to_read()
-    return Values(parts, device=device, pinned_parts=pinned_parts, rank=rank, ranks=ranks)
-
-
 class Job:
     """Made by `Runner.take`. Each must be ended once, with `finish` or `fail`."""
 
     def __init__(self, connection: Connection, offer: local.JobOffer, inputs: Leased) -> None:
         self._connection, self._id, self._params = connection, offer.job, offer.params
-        self._leased: Leased | None = inputs
+        self._parts: Parts | None = None
         self._values: Values | None = None
         self._take_follows = False  # then its end can share that message
-        self._empties: list[SendSlot] = []
+        self._empties: list[tuple[Leased, SlotView]] = []
         self._ended = self._cancelled = False
         self._began = perf_counter()
-        self._open_s = 0.0
         self.request_id = offer.request_id
         self.attempt = offer.attempt
         self.rank = connection.rank
         self.ranks = connection.settings.ranks
+        self._parts = inputs.to_read()  # now, so that a fork finds them whether or not they have been read
+        self._open_s = perf_counter() - self._began
 
     def __repr__(self) -> str:
         return f"<Job of request {self.request_id!r}, attempt {self.attempt}>"
@@ -115,7 +110,7 @@ class Job:
 
     def release(self) -> None:
         """Gives the inputs up early. Their slot is free once no tensor that views it is left."""
-        self._leased = None
+        self._parts = None
         if self._values is not None:
             self._values.close()
 
@@ -125,20 +120,20 @@ class Job:
             self._connection.outlet.send(local.Emit(self._id, pack_value(value, "the emitted value")))
 
     def empty(self, shape: Sequence[int] | int, dtype: Any) -> Any:
-        """A tensor or array that costs no copy to return, unless the send pool has no room for it now."""
-        size, slot = size_of(shape, dtype), None
-        device = self._connection.pool_device
-        fits_the_pool = device == "cpu" or isinstance(dtype, sys.modules["torch"].dtype)
-        if self._may_go_on() and size > INLINE_BYTES and self.ranks == 1 and fits_the_pool:
+        """Zeros that cost no copy to return, unless the send pool has no room for them now."""
+        size, slot, device = size_of(shape, dtype), None, self._connection.pool_device
+        # In GPU memory nothing could stop a later write from reaching the slot.
+        if self._may_go_on() and size > INLINE_BYTES and self.ranks == 1 and device == "cpu":
             slot = self._reserve_empty(aligned(size))
         if slot is None:
-            return ordinary_empty(shape, dtype, device)
-        self._empties.append(slot)
-        return view_as(slot.buffer, shape, dtype)
+            return ordinary_zeros(shape, dtype, device)
+        view = slot.to_hand_out()
+        self._empties.append((slot, view))
+        return view_as(view.data, shape, dtype)
 
     def finish(self, output: Mapping[str, Any] | None = None) -> None:
         """Hands on the output, which may be overwritten afterwards. Ranks above 0 need pass only Shards."""
-        began, message, slots = perf_counter(), local.Finish(self._id), list[SendSlot]()
+        began, message, slots = perf_counter(), local.Finish(self._id), list[Leased]()
         if self._may_go_on():
             try:
                 message.output = self._stage(output, slots)
@@ -167,11 +162,12 @@ class Job:
 
     def _open_inputs(self) -> Values:
         if self._values is None:
-            if self._leased is None:
+            if self._parts is None:
                 raise DisaggError("these inputs are gone: their job has ended or released them")
             began = perf_counter()
-            self._values = values_of(self._leased, self._connection.settings.device, self.rank, self.ranks)
-            self._leased, self._open_s = None, perf_counter() - began
+            self._values = self._parts.values(self._connection.settings.device, self.rank, self.ranks)
+            self._parts = None
+            self._open_s += perf_counter() - began
         return self._values
 
     def _is_unwanted(self) -> bool:
@@ -185,23 +181,22 @@ class Job:
             raise DisaggError(f"the job of request {self.request_id!r} has ended already")
         return not self._is_unwanted()
 
-    def _reserve_empty(self, size: int) -> SendSlot | None:
+    def _reserve_empty(self, size: int) -> Leased | None:
         try:
             return staging.reserve(
-                self._connection,
-                lambda call: local.Reserve(call, size, self._id, wait=False),
-                for_caller=True,
+                self._connection, lambda call: local.Reserve(call, size, self._id, wait=False)
             )
         except (RequestCancelled, Unreachable):
             self._cancelled = True
             return None
 
-    def _stage(self, values: Mapping[str, Any] | None, slots: list[SendSlot]) -> local.Output | None:
+    def _stage(self, values: Mapping[str, Any] | None, slots: list[Leased]) -> local.Output | None:
         """Adds the slots that it writes to `slots`."""
         if values is None and self.rank == 0:
             raise PayloadError("the output must be a dict, and is None; is a `return` missing?")
-        empties = [(slot.address, len(slot.buffer)) for slot in self._empties]
-        packer = Packer(values, empties=empties, shards_only=self.rank > 0)
+        empties = [(slot, view) for slot, view in self._empties if view.writes_through]
+        ranges = [(view.address, len(view.data)) for _, view in empties]
+        packer = Packer(values, empties=ranges, shards_only=self.rank > 0)
         if packer.pieces and self.ranks > 1:
             return self._stage_with_other_ranks(packer, slots)
         if self.rank > 0:
@@ -211,10 +206,10 @@ class Job:
             return staging.inline_output(packer, self._id, checksum)
         slot = staging.reserve(self._connection, lambda call: local.Reserve(call, size, self._id))
         assert slot
-        slots += [*(self._empties[index] for index in packer.adopted), slot]
+        slots += [*(empties[index][0] for index in packer.adopted), slot]
         return staging.slot_output(packer, self._id, checksum, slots)
 
-    def _stage_with_other_ranks(self, packer: Packer, slots: list[SendSlot]) -> local.Output | None:
+    def _stage_with_other_ranks(self, packer: Packer, slots: list[Leased]) -> local.Output | None:
         connection = self._connection
         answer, _ = connection.call(lambda call: local.Pieces(call, self._id, packer.pieces))
         try:
@@ -224,19 +219,23 @@ class Job:
             slot = staging.reserve(
                 connection, lambda call: local.Reserve(call, size, self._id, all_ranks=True)
             )
-        except (PayloadError, Overloaded) as error:
-            # The other ranks cannot be asked a second time, so the job ends here.
+            assert slot
+            slots.append(slot)
+            output = staging.slot_output(packer, self._id, None, slots)
+        except (RequestCancelled, Unreachable):
+            raise
+        except BaseException as error:
+            # The other ranks cannot be asked a second time, and this one's part of the slot is unwritten.
             self.fail(error, retry=isinstance(error, Overloaded))
             self._cancelled = True
             raise
-        assert slot
-        slots.append(slot)
-        output = staging.slot_output(packer, self._id, None, slots)
         return output if self.rank == 0 else None
 
     def _end(self, message: Message, can_wait: bool = False) -> None:
         self._ended = True
         outlet = self._connection.outlet
+        for _, view in self._empties:
+            view.stop_writing_through()
         if self._connection.open_jobs.pop(self._id, None) is not None:
             outlet.post(message)
         try:

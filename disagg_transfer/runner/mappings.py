@@ -1,24 +1,24 @@
 """The daemon's segments as this runner maps them, and views of the slots that it has leased."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from disagg_transfer.payload import gpu
+from disagg_transfer.payload import Values
 from disagg_transfer.runner.device_mapping import DeviceMapping
 from disagg_transfer.runner.host_mapping import HostMapping
 from disagg_transfer.runner.outlet import Hold, Outlet
+from disagg_transfer.runner.slot_view import SlotView
 from disagg_transfer.wire.local import Lease, Shared
 
 
-class _AfterKernels:
-    """A hold on a slot that the caller's own kernels and copies may use after its last view has gone."""
+class Parts(NamedTuple):
+    """A payload's bytes, which the handler may change without touching anyone else's."""
 
-    def __init__(self, hold: Hold) -> None:
-        self._hold = hold
+    private: list[Any]
+    pinned: list[Any] | None = None  # the same, for copies to the GPU
 
-    def __del__(self) -> None:
-        if not gpu.context_is_broken():  # then nothing runs any more
-            gpu.wait_for_caller()
+    def values(self, device: str, rank: int = 0, ranks: int = 1) -> Values:
+        return Values(self.private, device=device, pinned_parts=self.pinned, rank=rank, ranks=ranks)
 
 
 @dataclass(slots=True)
@@ -29,11 +29,10 @@ class Leased:
     hold: Hold | None
     segments: list[HostMapping | DeviceMapping]
 
-    def to_read(self) -> tuple[list[Any], list[Any] | None]:
-        """Parts that the handler may change without touching anyone else's, and the same in pinned memory."""
+    def to_read(self) -> Parts:
         lease, hold = self.lease, self.hold
         if hold is None:
-            return [bytearray(lease.data or b"")], None
+            return Parts([bytearray(lease.data or b"")])
         parts, pinned_parts = [], []
         for mapping, extent in zip(self.segments, lease.extents, strict=True):
             if isinstance(mapping, DeviceMapping):
@@ -44,14 +43,18 @@ class Leased:
                 parts.append(mapping.private(extent, hold))
                 if mapping.pinned:
                     pinned_parts.append(mapping.shared(extent, hold))
-        return parts, pinned_parts if len(pinned_parts) == len(parts) else None
+        return Parts(parts, pinned_parts if len(pinned_parts) == len(parts) else None)
 
-    def to_write(self, for_caller: bool) -> tuple[Any, int]:
-        """The slot, as a memoryview or a uint8 tensor, and its address."""
-        assert self.hold
+    def to_write(self) -> Any:
+        """The slot, as a memoryview or a uint8 tensor."""
         (mapping,), (extent,) = self.segments, self.lease.extents
-        hold = _AfterKernels(self.hold) if for_caller else self.hold
-        return mapping.shared(extent, hold), mapping.address + extent.offset
+        return mapping.shared(extent, self.hold)
+
+    def to_hand_out(self) -> SlotView:
+        """The slot, for a handler to write."""
+        (mapping,), (extent,) = self.segments, self.lease.extents
+        assert isinstance(mapping, HostMapping)
+        return mapping.writing_through(extent, self.hold)
 
 
 class Mappings:

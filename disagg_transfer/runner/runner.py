@@ -15,7 +15,7 @@ from disagg_transfer.limits import LOOKAHEAD_JOBS, PREFETCHED_JOBS
 from disagg_transfer.payload import Packer
 from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import Connection
-from disagg_transfer.runner.job import Job, failure_of, values_of
+from disagg_transfer.runner.job import Job, failure_of
 from disagg_transfer.runner.whereabouts import LOOK_EVERY_S, Whereabouts
 from disagg_transfer.wire import local, unix
 
@@ -126,7 +126,7 @@ class Runner:
         _, leased = connection.call(lambda call: local.Receive(call, key, _time_left_s(deadline)))
         if leased is None:
             raise TimeoutError(f"no payload with the key {key!r} came in time")
-        payload = values_of(leased, connection.settings.device)
+        payload = leased.to_read().values(connection.settings.device)
         try:
             return dict(payload)
         finally:

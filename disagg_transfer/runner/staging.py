@@ -1,8 +1,6 @@
 """Writes a payload where the daemon can send it from: into the message if it is small, or else a slot."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from disagg_transfer.canary.checksums import inline_checksum, is_sampled, sampled_checksum
 from disagg_transfer.errors import PayloadError, RequestFailed
@@ -11,31 +9,19 @@ from disagg_transfer.payload import Packer
 from disagg_transfer.pool.segment import Span
 from disagg_transfer.runner import shares
 from disagg_transfer.runner.connection import Connection
+from disagg_transfer.runner.mappings import Leased
 from disagg_transfer.wire.common import Message
 from disagg_transfer.wire.local import Output
 
 
-@dataclass(slots=True)
-class SendSlot:
-    """Keep it until the message that names its lease has been posted."""
-
-    lease: int
-    buffer: Any  # a memoryview, or in GPU memory a uint8 tensor
-    address: int
-
-
 def reserve(
-    connection: Connection,
-    question: Callable[[int], Message],
-    *,
-    timeout_s: float | None = None,
-    for_caller: bool = False,
-) -> SendSlot | None:
+    connection: Connection, question: Callable[[int], Message], timeout_s: float | None = None
+) -> Leased | None:
+    """Keep the slot until the message that names its lease has been posted."""
     try:
-        _, leased = connection.call(question, timeout_s)
+        return connection.call(question, timeout_s)[1]
     except RequestFailed as refusal:  # no pool and no overflow segment could ever hold it
         raise PayloadError(refusal.message) from None
-    return SendSlot(leased.lease.id, *leased.to_write(for_caller)) if leased else None
 
 
 def is_inline(packer: Packer, size: int) -> bool:
@@ -47,14 +33,18 @@ def inline_output(packer: Packer, stamp: int, checksum: str | None) -> Output:
     return Output(stamp, data, checksums=inline_checksum(data) if checksum else None)
 
 
-def slot_output(packer: Packer, stamp: int, checksum: str | None, slots: Sequence[SendSlot]) -> Output:
+def slot_output(packer: Packer, stamp: int, checksum: str | None, slots: Sequence[Leased]) -> Output:
     """`slots` are the adopted ones, then the one to write. What is not hashed here, the daemon hashes."""
-    output, target = Output(stamp, leases=[slot.lease for slot in slots]), slots[-1].buffer
-    if not all(type(slot.buffer) is memoryview for slot in slots):
+    output, buffers = (
+        Output(stamp, leases=[slot.lease.id for slot in slots]),
+        [slot.to_write() for slot in slots],
+    )
+    target = buffers[-1]
+    if type(target) is not memoryview:
         checksum = None
-    if is_sampled(checksum, sum(len(slot.buffer) for slot in slots)):
+    if is_sampled(checksum, sum(map(len, buffers))):
         shares.write(packer, target, stamp, hashed=False)
-        output.checksums = sampled_checksum(Span.of(*(slot.buffer for slot in slots)))
+        output.checksums = sampled_checksum(Span.of(*buffers))
     elif checksum and not packer.adopted:
         output.checksums = shares.write(packer, target, stamp, hashed=True)
     else:

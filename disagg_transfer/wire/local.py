@@ -64,7 +64,7 @@ class Reserve(Message):
     call: Natural
     size: Natural
     job: Natural | None = None
-    wait: bool = True  # otherwise the Answer has no lease if there is no room now
+    wait: bool = True  # otherwise the slot is all zeros, or the Answer has no lease if there is no room now
     all_ranks: bool = False  # one slot for all, of the size that rank 0 asks for
     timeout_s: Seconds | None = None
 

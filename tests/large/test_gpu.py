@@ -59,12 +59,13 @@ def test_tensors_cross_from_a_stream_that_is_still_running(cluster, pool_device)
             request, job = start_job(cluster, a, {"x": sent, "array": noise(size // 2)})
             assert job.inputs["x"].is_cuda
             late, in_pool = torch.zeros(size, dtype=torch.uint8, device="cuda"), job.empty(MIB, torch.uint8)
-            assert in_pool.is_pinned() if pool_device == "cpu" else in_pool.is_cuda
+            assert in_pool.device.type == pool_device and not in_pool.any()
             torch.cuda._sleep(200_000_000)
             late.copy_(job.inputs["x"])
             in_pool.copy_(late[:1].expand(MIB), non_blocking=True)
             job.finish({"x": late, "in_pool": in_pool, "array": job.inputs["array"]})
             late.zero_()
+            in_pool.copy_(late[:1].expand(MIB))  # must reach nobody
             del in_pool
 
             job = take_one(b)

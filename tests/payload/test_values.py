@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from disagg_transfer.errors import DisaggError
-from disagg_transfer.payload import Packer, Values, ordinary_empty, size_of, view_as
+from disagg_transfer.payload import Packer, Values, ordinary_zeros, size_of, view_as
 from tests.payload.helpers import as_tensor, pack
 
 SENT = {"tensor": torch.zeros(4, 4), "array": np.zeros((4, 4)), "flat": torch.zeros(4), "text": "a" * 5000}
@@ -97,7 +97,7 @@ def test_closed_values_say_so(use):
 @pytest.mark.parametrize("wrap", [memoryview, as_tensor])
 def test_an_empty_lies_at_the_start_of_its_buffer(dtype, shape, wrap):
     buffer = bytearray(64)
-    view, ordinary = view_as(wrap(buffer), shape, dtype), ordinary_empty(shape, dtype)
+    view, ordinary = view_as(wrap(buffer), shape, dtype), ordinary_zeros(shape, dtype)
     assert (type(view), view.shape, view.dtype) == (type(ordinary), shape, ordinary.dtype)
     view[...] = -1
     assert len(buffer.rstrip(b"\0")) == size_of(shape, dtype) == ordinary.nbytes

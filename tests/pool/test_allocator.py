@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from disagg_transfer.limits import MIB
 from disagg_transfer.pool.allocator import ALIGNMENT_BYTES, Allocator
+from disagg_transfer.pool.ranges import Ranges
 
 
 def test_a_block_wastes_less_than_one_alignment():
@@ -42,3 +43,15 @@ def test_blocks_never_overlap_and_free_ranges_merge(steps):
     for block in blocks:
         allocator.free(block)
     assert allocator.allocate(MIB).offset == 0
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 20), st.integers(1, 10))))
+def test_ranges_behave_as_a_set_of_positions(changes):
+    ranges, positions = Ranges(), set()
+    for adding, start, size in changes:
+        changed = set(range(start, start + size))
+        found = ranges.within(start, start + size)
+        assert all(low < high for low, high in found)
+        assert {each for extent in found for each in range(*extent)} == positions & changed
+        (ranges.add if adding else ranges.remove)(start, start + size)
+        positions = positions | changed if adding else positions - changed

@@ -37,6 +37,7 @@ class Daemon(Process):
         self._connection = self._wake_at = None
         self._executors = {
             commands.Hash: memory.hash,
+            commands.Fill: memory.fill,
             commands.Write: memory.write,
             commands.OpenSegment: memory.open_segment,
             commands.CloseSegment: memory.close_segment,

@@ -27,6 +27,9 @@ class Memory:
     def hash(self, command):
         self._later(command.then, lambda: checksums_of(command.span, command.sampled))
 
+    def fill(self, command):
+        self._later(command.then, command.work)
+
     def open_segment(self, command):
         if self._world.fault(0.02):
             self._later(command.then, lambda: "out of memory")

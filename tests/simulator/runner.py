@@ -123,7 +123,9 @@ class Runner(Process):
             rest = len(data)
             if ranks == 1 and world.chance(0.3):
                 answers.append((yield lambda call: local.Reserve(call, len(data) // 2, job, wait=False)))
-                rest -= len(data) // 2 if answers[0].lease else 0
+                if empty := answers[0].lease:
+                    assert not any(*self._map(empty)), "job.empty gave another request's bytes"
+                    rest -= len(data) // 2
             answers.append((yield lambda call: local.Reserve(call, rest, job)))
         leases = [answer.lease for answer in answers if answer.lease]
         if answers and answers[-1].failure:
