@@ -11,6 +11,7 @@ from typing import Any
 
 from disagg_transfer.process import raise_open_files_limit
 
+CLOSE_SIGNAL = signal.SIGUSR1  # from `up` to its controller: accept no more requests
 _WATCHDOG_EVERY_S = 0.5
 
 
@@ -42,7 +43,7 @@ class Service:
             self.ticked_at = time.monotonic()
             if self.ticked_at > self._fed_at + _WATCHDOG_EVERY_S:
                 self._fed_at = self.ticked_at
-                self._notify("WATCHDOG=1")
+                self.notify("WATCHDOG=1")
 
         timer = self._loop.call_soon(again)
         try:
@@ -60,19 +61,19 @@ class Service:
 
     def set_ready(self, ready: bool) -> None:
         if ready and not self.ready:
-            self._notify("READY=1")
+            self.notify("READY=1")
         self.ready = ready
 
     def _terminate(self) -> None:
         self._loop.add_signal_handler(signal.SIGTERM, self.stop)
-        self._notify("STOPPING=1")
+        self.notify("STOPPING=1")
         self.on_terminate()
 
     def _on_crash(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         # The books may now be wrong. Peers recover from a dead process, but not from a confused one.
         self.stop(context.get("exception") or RuntimeError(context["message"]))
 
-    def _notify(self, state: str) -> None:
+    def notify(self, state: str) -> None:
         if self._systemd:
             address = "\0" + self._systemd[1:] if self._systemd.startswith("@") else self._systemd
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as link:

@@ -12,6 +12,7 @@ import typer
 from disagg_transfer.cli import bench, control, demo, doctor, keygen, serve, status, submit, top, trace, up
 from disagg_transfer.errors import DisaggError, Overloaded, RequestTimedOut, Unreachable
 from disagg_transfer.logs import printable
+from disagg_transfer.process import undo_inheritance
 
 _EXIT_STATUS = {Unreachable: 3, RequestTimedOut: 4, Overloaded: 5}  # any other error is 1, and bad usage 2
 
@@ -45,6 +46,7 @@ def _before_any_command(
 
 
 def main() -> None:
+    undo_inheritance()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' text may not fit the terminal's encoding
     try:

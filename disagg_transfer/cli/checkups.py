@@ -75,7 +75,7 @@ async def _probe_from_each(
             Finding(
                 f"write from {source['name']} to {target['name']}",
                 ok=error is None,
-                need=f"a write over {target['transport']} to the receive pool's last bytes, arriving intact",
+                need="a test payload, sent as requests are, intact in the receive pool's last bytes",
                 found=str(error or "it arrived intact"),
                 fix=f"let the two hosts reach each other's control ports ({source['address']} and "
                 f"{target['address']}) and --data-ports; check each worker's --host and --rdma-device",

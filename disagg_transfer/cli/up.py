@@ -1,5 +1,6 @@
 """`up`: a whole pipeline on this machine, in the foreground."""
 
+import contextlib
 import logging
 import signal
 import time
@@ -17,6 +18,7 @@ from disagg_transfer.cli.options import (
     log_settings,
 )
 from disagg_transfer.config import load_config
+from disagg_transfer.errors import DisaggError
 from disagg_transfer.launcher.gpus import replica_names, share_gpus, split_gpus
 from disagg_transfer.launcher.pipeline import CONTROLLER, Pipeline
 from disagg_transfer.logs import configure_logging
@@ -67,32 +69,32 @@ def up(
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _on_terminate)
-    try:
-        with Pipeline(settings) as pipeline:
+    with contextlib.suppress(KeyboardInterrupt, _Terminated), Pipeline(settings) as pipeline:
+        try:
             pipeline.start(flags_of)
             _serve(pipeline)
-    except (KeyboardInterrupt, _Terminated):
-        log.info("stopped")
+        except _Terminated:
+            if pipeline.accepts_requests:
+                _drain(pipeline)
+    log.info("stopped")
 
 
 def _on_terminate(*_: object) -> NoReturn:
     raise _Terminated
 
 
-def _serve(pipeline: Pipeline) -> None:
-    try:
-        print(_announcement(pipeline), flush=True)
-        while True:
-            time.sleep(_CHECK_EVERY_S)
-            pipeline.check()
-    except _Terminated:
-        from disagg_transfer.client.blocking import Client
-        from disagg_transfer.launcher.draining import drain_in_order
+def _serve(pipeline: Pipeline) -> NoReturn:
+    print(_announcement(pipeline), flush=True)
+    while True:
+        time.sleep(_CHECK_EVERY_S)
+        pipeline.check()
 
-        log.info("draining; Ctrl-C or another SIGTERM stops at once")
-        config = pipeline.config
-        with Client(config.controller.address, config.beside(config.security.key_file)) as client:
-            drain_in_order(pipeline, client)
+
+def _drain(pipeline: Pipeline) -> None:
+    try:
+        pipeline.drain(lambda: log.info("draining; Ctrl-C or another SIGTERM stops at once"))
+    except (KeyboardInterrupt, _Terminated):
+        raise DisaggError("the drain was cut short, and gave up whatever work was left") from None
 
 
 def _announcement(pipeline: Pipeline) -> str:

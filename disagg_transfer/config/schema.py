@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from disagg_transfer.config import values
 from disagg_transfer.errors import ConfigError
@@ -37,6 +38,12 @@ class ControllerConfig:
     max_attempts: Count = 3
     max_requests: Count = 10_000
     buffer_bytes: Bytes = 4 * GIB
+
+    @property
+    def names_loopback(self) -> bool:
+        """Whether `address` means this machine on every machine, as a host's own name does not."""
+        host = urlsplit(self.address).hostname or ""
+        return host in ("localhost", "::1") or host.startswith("127.")
 
 
 @dataclass(frozen=True)

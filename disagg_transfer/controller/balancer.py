@@ -15,6 +15,10 @@ def _load(worker: Worker) -> int:
     return len(worker.jobs) + worker.report.stale_jobs
 
 
+def has_room(worker: Worker) -> bool:
+    return _load(worker) < worker.registration.concurrency + PREFETCHED_JOBS + worker.lookahead
+
+
 def _taken_bytes(worker: Worker) -> int:
     return worker.assigned_bytes + worker.report.usage.kept_bytes - worker.registration.receive_pool_bytes
 
@@ -36,9 +40,18 @@ class Balancer:
         self._queue: OrderedDict[Request, None] = OrderedDict()
         self._choosy: dict[Request, None] = {}  # retries that should go to another worker
         self._picks = 0
+        self.uses_draining = False  # the whole pipeline is closing, so no other worker will come
 
     def __len__(self) -> int:
         return len(self._queue) + len(self._choosy)
+
+    @property
+    def staffed(self) -> bool:
+        return any(worker.in_rotation for worker in self.workers)
+
+    @property
+    def waiting(self) -> list[Request]:
+        return [*self._choosy, *self._queue]
 
     def add_worker(self, worker: Worker) -> None:
         self._picks += 1
@@ -54,9 +67,9 @@ class Balancer:
 
     def review_rotation(self, now: float) -> None:
         """Unhealthy workers get no work, unless the role has no other kind."""
-        able = [worker for worker in self.workers if worker.report.state in ("ready", "unhealthy")]
+        able = [worker for worker in self.workers if self._is_able(worker)]
         healthy = [
-            worker for worker in able if worker.report.state == "ready" and worker.benched_until <= now
+            worker for worker in able if worker.report.state != "unhealthy" and worker.benched_until <= now
         ]
         chosen = set(healthy or able)
         for worker in self.workers:
@@ -69,8 +82,7 @@ class Balancer:
         if worker.rank is not None:
             del self._with_room[bisect_left(self._with_room, worker.rank)]
             worker.rank = None
-        room = worker.registration.concurrency + PREFETCHED_JOBS + worker.lookahead
-        if worker.in_rotation and _load(worker) < room:
+        if worker.in_rotation and has_room(worker):
             worker.rank = (self._score(worker), worker.picked, worker)
             insort(self._with_room, worker.rank)
 
@@ -107,6 +119,11 @@ class Balancer:
         if self._queue:
             return self._pick(self._queue.popitem(last=False)[0], self._with_room[0][2])
         return None
+
+    def _is_able(self, worker: Worker) -> bool:
+        report = worker.report
+        lends_a_hand = self.uses_draining and report.state == "draining" and report.attended
+        return not worker.dismissed and (report.state in ("ready", "unhealthy") or lends_a_hand)
 
     def _another_worker(self, request: Request) -> Worker | None:
         for _, _, worker in self._with_room:

@@ -149,6 +149,8 @@ class Clients:
         limit, size = self._context.config.controller.max_requests, _charge(submit)
         if (known and TRANSITIONS[known.state]) or submit.token in client.requests:
             return Failure("duplicate", f"an active request already has the id {submit.request_id!r}")
+        if self._context.closing:
+            return Failure("unreachable", "the pipeline is shutting down")
         if submit.payload.origin:
             return Failure("payload", "a client's payload cannot have an `origin`")
         if submit.payload.size > self._budget_bytes:

@@ -26,6 +26,7 @@ class Context:
     now: float = 0.0
     epoch: float = 0.0  # added to `now`, it gives the time of day
     excused_until: float = 0.0  # a worker that is lost before then gave up on a stalled controller
+    closing: bool = False
     outbox: list[tuple[Hashable, Message]] = field(default_factory=list)
     retries: Counter[tuple[str, str]] = field(default_factory=Counter)  # by role and cause
     on_job_done: PhaseObserver | None = None

@@ -15,6 +15,7 @@ from disagg_transfer.config import Config
 from disagg_transfer.controller import reports
 from disagg_transfer.controller.clients import Clients
 from disagg_transfer.controller.context import Context
+from disagg_transfer.controller.drains import Drains
 from disagg_transfer.controller.errands import Errands
 from disagg_transfer.controller.records import Client, Worker
 from disagg_transfer.controller.scheduler import Scheduler
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.25
 _VIOLATIONS_IN_STATUS = 10
+_MAY_END_A_DRAIN = frozenset((from_worker.Report, from_worker.Done, from_worker.Ended))
 
 
 class ControllerCore:
@@ -38,6 +40,7 @@ class ControllerCore:
         self.clients = clients = Clients(context, scheduler)
         self.workers = workers = Workers(context, scheduler)
         self.errands = errands = Errands(context, workers)
+        self.drains = Drains(context, scheduler)
         self.bad_messages = 0
         self._from_client: dict[type, Callable[[Client, Any], None]] = {
             from_client.Submit: clients.on_submit,
@@ -67,6 +70,8 @@ class ControllerCore:
             from_worker.Offer: lambda worker, offer: worker.offers.append(offer.destination),
             from_worker.Rescind: lambda worker, rescind: worker.offers.clear(),
             from_worker.Forward: errands.on_forward,
+            from_worker.Landed: errands.on_landed,
+            from_worker.Verdict: errands.on_verdict,
             from_worker.Settled: errands.on_settled,
             Fetch: lambda worker, fetch: context.send(worker, clients.input_chunk(fetch)),
             Chunk: lambda worker, chunk: worker.downloads.on_chunk(chunk),
@@ -85,6 +90,8 @@ class ControllerCore:
             elif (worker := self.workers.by_peer.get(peer)) and (on_worker := self._from_worker.get(kind)):
                 worker.silent_s = 0.0
                 on_worker(worker, message)
+                if kind in _MAY_END_A_DRAIN:
+                    self.drains.review(worker)
             elif (client := self.clients.by_peer.get(peer)) and (on_client := self._from_client.get(kind)):
                 on_client(client, message)
             elif isinstance(message, from_client.Hello) and not worker:
@@ -125,6 +132,7 @@ class ControllerCore:
         self.clients.tick(TICK_S)
         self.scheduler.ledger.forget_old(now)
         self.expire(now)
+        self.drains.tick()
         for hop in range(len(self.scheduler.balancers)):
             self.scheduler.dispatch(hop)
         # A ping that cannot be sent is how a closed connection shows itself.

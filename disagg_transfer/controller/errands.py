@@ -23,12 +23,14 @@ Settle = Callable[[Failure | None], None]
 class _Errand:
     worker: Worker
     settle: Settle
+    sent_as: tuple[Worker, int] | None  # a direct transfer's sender, and its errand there
 
 
 class Errands:
     def __init__(self, context: Context, workers: Workers) -> None:
         self._context, self._workers = context, workers
         self.open: dict[int, _Errand] = {}
+        self._by_sender: dict[tuple[Worker, int], int] = {}
         workers.on_gone = self._on_worker_gone
 
     def on_flush(self, client: Client, call: Flush) -> None:
@@ -54,7 +56,17 @@ class Errands:
 
         if target := self._find(forward.worker, settle):
             payload = replace(forward.payload, origin=sender.registration.origin)
-            self._start(target, lambda id: wire.Deliver(id, payload, forward.timeout_s, forward.key), settle)
+            deliver = partial(wire.Deliver, payload=payload, timeout_s=forward.timeout_s, key=forward.key)
+            self._start(target, deliver, settle, (sender, forward.errand))
+
+    def on_landed(self, worker: Worker, landed: wire.Landed) -> None:
+        errand = self.open.get(landed.errand)
+        if errand and errand.worker is worker and errand.sent_as:
+            self._context.send(errand.sent_as[0], wire.Landed(errand.sent_as[1]))
+
+    def on_verdict(self, sender: Worker, verdict: wire.Verdict) -> None:
+        if id := self._by_sender.get((sender, verdict.errand)):
+            self._context.send(self.open[id].worker, wire.Verdict(id, verdict.keep))
 
     def on_probe(self, client: Client, call: Probe) -> None:
         def settle(failure: Failure | None) -> None:
@@ -67,8 +79,13 @@ class Errands:
     def on_settled(self, worker: Worker, message: wire.Settled) -> None:
         errand = self.open.get(message.errand)
         if errand and errand.worker is worker:
-            del self.open[message.errand]
-            errand.settle(message.failure)
+            self._settle(message.errand, message.failure)
+
+    def _settle(self, id: int, failure: Failure | None) -> None:
+        errand = self.open.pop(id)
+        if errand.sent_as:
+            self._by_sender.pop(errand.sent_as, None)
+        errand.settle(failure)
 
     def _find(self, name: str, settle: Settle) -> Worker | None:
         worker = self._workers.by_name.get(name)
@@ -76,15 +93,26 @@ class Errands:
             settle(Failure("unreachable", f"no worker named {name!r} is registered"))
         return worker
 
-    def _start(self, worker: Worker, message: Callable[[int], Message], settle: Settle) -> None:
+    def _start(
+        self,
+        worker: Worker,
+        message: Callable[[int], Message],
+        settle: Settle,
+        sent_as: tuple[Worker, int] | None = None,
+    ) -> None:
         if len(self.open) >= MAX_ERRANDS:
             settle(Failure("overloaded", f"{MAX_ERRANDS} flushes and direct transfers are under way"))
             return
         errand = self._context.new_id()
-        self.open[errand] = _Errand(worker, settle)
+        self.open[errand] = _Errand(worker, settle, sent_as)
+        if sent_as:
+            self._by_sender[sent_as] = errand
         self._context.send(worker, message(errand))
 
     def _on_worker_gone(self, worker: Worker) -> None:
         failure = Failure("unreachable", f"worker {worker.name} went away")
         for errand in [id for id, errand in self.open.items() if errand.worker is worker]:
-            self.open.pop(errand).settle(failure)
+            self._settle(errand, failure)
+        for sender, errand in self._by_sender:
+            if sender is worker:
+                self.on_verdict(sender, wire.Verdict(errand, keep=False))

@@ -47,6 +47,9 @@ class Worker:
     benched_until: float = 0.0
     in_rotation: bool = False
     gone: bool = False
+    served: dict[Request, None] = field(default_factory=dict)  # the active requests that it has been given
+    dismissed: bool = False  # see drains.py
+    given_up: int = 0
 
     @property
     def state(self) -> WorkerState:
@@ -120,6 +123,7 @@ class Request:
     previous: int = 0  # the digest that `payload` is chained to
     suspect: Worker | None = None  # found `payload` corrupt; to blame if the source's copy is intact
     job: Job | None = None
+    served_by: tuple[Worker, ...] = ()
     alone: bool = False
     avoid: tuple[Worker, ...] = ()
     emitted: bool = False

@@ -28,6 +28,7 @@ class Scheduler:
     on_result: Callable[[Request], None]  # the last role is done
     on_finished: Callable[[Request], None]
     on_start: Callable[[Request], None]
+    on_stranded: Callable[[Request], None]  # its deadline passes while its role has no worker for it
     on_strike: Callable[[Worker], None]  # this worker is to blame for a violation
     on_violation: Callable[[Violation], None]
 
@@ -59,7 +60,9 @@ class Scheduler:
             log.warning("%s: %s", request.state, cause, extra=about(request.id))
         self.on_finished(request)
         request.input = request.held_input = request.payload = request.producer = request.client = None
-        request.params, request.avoid = b"", ()
+        for worker in request.served_by:
+            worker.served.pop(request, None)
+        request.params, request.avoid, request.served_by = b"", (), ()
 
     def expire(self) -> None:
         while request := self.ledger.overdue(self._context.now):
@@ -67,8 +70,9 @@ class Scheduler:
             message = f"the deadline passed in state {public_name(request.state, role)}"
             if request.job:
                 message += f" on {request.job.worker.name}"
-            elif not any(worker.in_rotation for worker in self.balancers[request.hop].workers):
+            elif not self.balancers[request.hop].staffed:
                 message += f": role {role} has no ready worker"
+                self.on_stranded(request)
             self.finish(request, Failure("timed_out", message, role=role))
 
     def dispatch(self, hop: int) -> None:
@@ -76,6 +80,11 @@ class Scheduler:
         while pair := balancer.next_pair():
             self._assign(*pair)
             balancer.rank(pair[1])
+
+    def send_back(self, request: Request, worker: Worker) -> None:
+        """Gives a waiting request to a worker that is out of rotation."""
+        self.balancers[request.hop].remove(request)
+        self._assign(request, worker)
 
     def on_arrived(self, worker: Worker, message: wire.Arrived) -> None:
         job = worker.jobs.get(message.job)
@@ -257,6 +266,9 @@ class Scheduler:
         if payload.data is None or len(request.params) > INLINE_BYTES:
             worker.lookahead = 0
         worker.jobs[job.id] = job
+        if request not in worker.served:
+            worker.served[request] = None
+            request.served_by += (worker,)
         worker.assigned_bytes += job.size
         self._move(request, "role_transferring")
 

@@ -1,6 +1,7 @@
 """The socket and timers around the controller's core."""
 
 import asyncio
+import ipaddress
 import logging
 import random
 import time
@@ -9,10 +10,11 @@ from typing import cast
 import zmq
 
 from disagg_transfer.config import Config
+from disagg_transfer.controller.clients import STALLED_AFTER_S
 from disagg_transfer.controller.core import TICK_S, ControllerCore
-from disagg_transfer.errors import ProtocolError
+from disagg_transfer.errors import DisaggError, ProtocolError
 from disagg_transfer.limits import BACKLOG_BYTES
-from disagg_transfer.service import Service
+from disagg_transfer.service import CLOSE_SIGNAL, Service
 from disagg_transfer.wire.client import FromClient
 from disagg_transfer.wire.common import Decoder, Message, Stranger
 from disagg_transfer.wire.keys import join_address, resolve, service_keys, split_address
@@ -20,6 +22,9 @@ from disagg_transfer.wire.sockets import Listener, Peer
 from disagg_transfer.wire.worker import FromWorker
 
 log = logging.getLogger(__name__)
+
+_POLL_S = 0.02
+_LAST_WORDS_MS = 5000
 
 
 class ControllerServer:
@@ -46,10 +51,36 @@ class ControllerServer:
             )
             try:
                 log.info("listening on %s for pipeline %s", self._listener.address, self._config.name)
+                if not (settings.bind or settings.names_loopback) and ipaddress.ip_address(host).is_loopback:
+                    log.warning(
+                        "%s is the loopback address %s here, so no other host can connect; to let them, set "
+                        'bind = "tcp://0.0.0.0:%d" under [controller]',
+                        *(name, host, port),
+                    )
+                asyncio.get_running_loop().add_signal_handler(CLOSE_SIGNAL, self._close_pipeline)
                 service.set_ready(True)
                 await service.run(self._tick, TICK_S)
             finally:
-                self._listener.close()
+                self._listener.close(_LAST_WORDS_MS if self.core.context.closing else 0)
+        given_up = self.core.drains.given_up + self._unanswered()
+        if self.core.context.closing and given_up:
+            raise DisaggError(f"the drain gave up {given_up} of the requests that had been accepted")
+
+    def _close_pipeline(self) -> None:
+        """From now on, SIGTERM waits until every client has its answer."""
+        self.core.drains.close_pipeline()
+        self._service.on_terminate = self._stop_when_answered
+        self._service.notify("STOPPING=1")
+
+    def _stop_when_answered(self, patience_s: float = STALLED_AFTER_S) -> None:
+        if self._unanswered() or (self._listener.has_backlog and patience_s > 0):
+            asyncio.get_running_loop().call_later(_POLL_S, self._stop_when_answered, patience_s - _POLL_S)
+        else:
+            self._service.stop()
+
+    def _unanswered(self) -> int:
+        unfetched = sum(len(client.results) for client in self.core.clients.by_peer.values())
+        return self.core.scheduler.ledger.active + unfetched
 
     def _on_messages(self, peer: Peer, messages: list[Message]) -> None:
         self.core.on_messages(peer, messages, time.monotonic(), peer.trusted)

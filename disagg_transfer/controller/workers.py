@@ -62,6 +62,7 @@ class Workers:
         balancer = self._scheduler.balancers[worker.hop]
         if report.state != earlier.state:
             log.info("worker %s is %s", worker.name, report.state)
+        if (report.state, report.attended) != (earlier.state, earlier.attended):
             balancer.review_rotation(self._context.now)
         balancer.rank(worker)
         self._scheduler.dispatch(worker.hop)
@@ -107,6 +108,10 @@ class Workers:
         self._scheduler.on_worker_gone(worker, reason)
         self._scheduler.dispatch(worker.hop)
         self.on_gone(worker)
+        start_id = worker.registration.origin.start_id
+        for other in self.by_peer.values():
+            other.pushers.discard(start_id)
+            self._context.send(other, wire.Gone(start_id))
         if claim := self._claims.pop(worker.name, None):
             self.on_register(claim[0], claim[1])
 
@@ -131,6 +136,8 @@ class Workers:
                 return f"it disagrees on {key}: the worker has {theirs!r} and the controller {ours!r}"
         if register.role not in self._context.roles:
             return f"there is no role {register.role!r}"
+        if reason := self._loopback_across_hosts(register):
+            return reason
         required, who = str(self._context.config.transfer.transport), "the controller's file"
         if required == "auto":
             name = register.origin.worker
@@ -140,6 +147,20 @@ class Workers:
             required, who = other.registration.transport, f"worker {other.name}"
         if register.transport != required:
             return f"it disagrees on the transport: the worker uses {register.transport} and {who} {required}"
+        return None
+
+    def _loopback_across_hosts(self, register: wire.Register) -> str | None:
+        name = register.origin.worker
+        for other in self.by_name.values():
+            if other.registration.network == register.network or other.name == name:
+                continue
+            for origin in (register.origin, other.registration.origin):
+                if origin.address.startswith(("tcp://127.", "tcp://[::1]")):
+                    return (
+                        f"{name} and {other.name} are on different hosts, and {origin.worker} tells its "
+                        f"peers to dial {origin.address}, which only its own host can. Start "
+                        f"{origin.worker} with --host and an address that other hosts reach"
+                    )
         return None
 
     def _join(self, peer: Hashable, register: wire.Register) -> None:

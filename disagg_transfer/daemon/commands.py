@@ -62,6 +62,11 @@ class RetireWindow:
 
 
 @dataclass(slots=True)
+class StartEngine:
+    then: Callable[[tuple[str, str]], None]  # its session, or else why it did not start
+
+
+@dataclass(slots=True)
 class Reach:
     """Connects to another daemon's Unix socket."""
 
@@ -92,7 +97,29 @@ class Exit:
 
 
 Command = (
-    (Hash | Fill | Write | Reach | Unmap)
+    (Hash | Fill | Write | StartEngine | Reach | Unmap)
     | (OpenSegment | CloseSegment | OpenWindow | RetireWindow)
     | (ReplaceRunners | Reconnect | Exit)
 )
+
+
+# Changes to what peers can reach. They take effect before the messages of the same step go out.
+
+
+@dataclass(slots=True)
+class Expose:
+    address: int
+    size: int
+
+
+@dataclass(slots=True)
+class Conceal:
+    address: int
+
+
+@dataclass(slots=True)
+class Admit:
+    hosts: frozenset[str]  # and no others
+
+
+Access = Expose | Conceal | Admit

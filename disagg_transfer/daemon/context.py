@@ -10,7 +10,7 @@ from disagg_transfer.canary import patterns
 from disagg_transfer.canary.checksums import checksums_of, effort
 from disagg_transfer.canary.perturbation import Perturber
 from disagg_transfer.config import Config, RoleConfig
-from disagg_transfer.daemon.commands import Command, Fill, Hash
+from disagg_transfer.daemon.commands import Access, Command, Fill, Hash
 from disagg_transfer.daemon.layout import Layout
 from disagg_transfer.daemon.slots import Slot, drop, hold
 from disagg_transfer.limits import MIB
@@ -30,7 +30,7 @@ class Context:
     origin: Origin
     pid: int
     transport: str
-    session: str
+    session: str  # Mooncake's; empty until it has started
     random: random.Random
     send_segment: int
     receive_segment: int
@@ -39,12 +39,14 @@ class Context:
     now: float = 0.0
     hash_in_place_bytes: int = MIB + MIB // 2  # less than this is hashed sooner than a thread wakes
     on_job_done: PhaseObserver | None = None
+    network: str = ""
     registered: bool = False
     worker_timeout_s: float = 5.0
     counters: Counters = field(default_factory=Counters)
     to_controller: list[Message] = field(default_factory=list)
     to_peers: list[tuple[str, Message]] = field(default_factory=list)  # by address
     to_links: list[tuple[int, Message]] = field(default_factory=list)  # by Unix connection
+    access: list[Access] = field(default_factory=list)
     commands: list[Command] = field(default_factory=list)
     hashing: dict[Hash, tuple[float, int]] = field(default_factory=dict)  # since when, and arrivals by then
     shared: dict[int, set[int]] = field(default_factory=dict)  # by link: the segments that it has
@@ -54,6 +56,7 @@ class Context:
         if self.role.pool_device != "cpu":
             self.hash_in_place_bytes = 0  # every read is a copy from the GPU
         self.concurrency = 1 if self.role.handler else self.role.concurrency
+        self.shares_memory = self.config.transfer.same_host and self.role.pool_device == "cpu"
         self.canary_on = self.config.canary.mode != "off"
         self.perturber = Perturber(self.config.perturbation, self.origin.worker, self.counters.injected)
         # Ids start at random, so that none is mistaken for one from another daemon or start.
@@ -95,6 +98,23 @@ class Context:
                 libc.clear(view)
 
         self._fill(sum(map(len, views)), work, then)
+
+    def copy(self, sources: list[Slot], target: Slot, then: Callable[[], None]) -> None:
+        """`then` runs while the slots are still held, perhaps at once."""
+        held, into = hold([*sources, target]), self.memory[target.segment].read(target.offset, target.size)
+        pieces = list(self.span(sources).pieces(0, target.size))
+
+        def work() -> None:
+            position = 0
+            for piece in pieces:
+                libc.copy(into[position : position + len(piece)], piece)
+                position += len(piece)
+
+        def copied() -> None:
+            then()
+            drop(held)
+
+        self._fill(target.size, work, copied)
 
     def _fill(self, size: int, work: Callable[[], None], then: Callable[[], None]) -> None:
         if size <= self.hash_in_place_bytes:

@@ -4,7 +4,8 @@ There is no socket, clock or thread here, so a simulator can run it. This file o
 
     in:   inbound, which uses borrowing or grants  ->  jobs, batches  ->  ranks, leases
     out:  outputs  ->  staged  ->  lending or pushes
-    both: pools, overflow, checks, sweep, direct
+    both: pools, overflow, checks, sweep, data_ports, drain
+    for no request: direct_sends, deliveries
 """
 
 import logging
@@ -17,7 +18,10 @@ from disagg_transfer.daemon.batches import Batches
 from disagg_transfer.daemon.borrowing import Borrowing
 from disagg_transfer.daemon.commands import Exit, Reconnect
 from disagg_transfer.daemon.context import Context
-from disagg_transfer.daemon.direct import Direct, token_of
+from disagg_transfer.daemon.data_ports import DataPorts
+from disagg_transfer.daemon.deliveries import Deliveries
+from disagg_transfer.daemon.direct_sends import DirectSends, token_of
+from disagg_transfer.daemon.drain import Drain
 from disagg_transfer.daemon.grants import Grants
 from disagg_transfer.daemon.inbound import Inbound
 from disagg_transfer.daemon.jobs import Jobs
@@ -60,20 +64,20 @@ class DaemonCore:
         self.receive_pool = Pool(
             context, overflow, "receive_pool", context.receive_segment, role.receive_pool_bytes
         )
-        self.grants, self.borrowing = Grants(context), Borrowing(context)
+        self.ports, self.drain = ports, drain = DataPorts(context), Drain(context)
+        self.stage = stage = Stage(context, self.send_pool, _stage_sample(context))
+        self.grants, self.borrowing = Grants(context, ports), Borrowing(context, stage)
         self.inbound = inbound = Inbound(context, self.receive_pool, self.grants, self.borrowing)
-        self.stage = stage = Stage(context, self.send_pool)
-        self._sample = _stage_sample(context)
-        self.pushes = Pushes(context, self.send_pool, stage, self._sample)
+        self.pushes = Pushes(context, self.send_pool, stage, ports)
         self.lending = Lending(context, self.send_pool, stage)
         self.ranks, self.leases = ranks, leases = Ranks(context), Leases(context)
         self.batches = batches = Batches(context, ranks, inbound)
         self.outputs = outputs = Outputs(context, self.send_pool, ranks, leases)
         self.jobs = jobs = Jobs(context, ranks, batches, inbound, leases, outputs, stage)
-        self.direct = direct = Direct(context, ranks, inbound, leases, stage)
+        self.sends = sends = DirectSends(context, leases, stage)
+        self.deliveries = deliveries = Deliveries(context, ranks, inbound, leases, drain)
         self.sweep = Sweep(context, (self.send_pool, self.receive_pool), stage, inbound)
-        self.draining = False
-        self._reported: tuple[str, int] | None = None
+        self._reported: tuple[str, int, bool] | None = None
         self._controller_silent_s = 0.0
         self._from_controller: dict[type, Callable[[Any], None]] = {
             worker.Registered: self._on_registered,
@@ -82,10 +86,14 @@ class DaemonCore:
             worker.Delivered: stage.on_delivered,
             worker.Keep: self._on_keep,
             worker.Drop: lambda message: stage.remove(message.ticket),
-            worker.Deliver: direct.on_deliver,
-            worker.Settled: direct.on_settled,
+            worker.Deliver: deliveries.on_deliver,
+            worker.Verdict: deliveries.on_verdict,
+            worker.Landed: sends.on_landed,
+            worker.Settled: sends.on_settled,
             worker.FlushRunners: batches.on_flush_runners,
-            worker.StartDrain: lambda _: self._start_drain(),
+            worker.StartDrain: lambda _: drain.start(),
+            worker.Dismissed: drain.on_dismissed,
+            worker.Gone: lambda gone: ports.forget(gone.start_id),
             peer.Grant: self.pushes.on_grant,
             Fetch: stage.on_fetch,
             Chunk: lambda chunk: inbound.downloads.on_chunk(chunk),
@@ -93,10 +101,11 @@ class DaemonCore:
             Refused: self._on_refused,
             Stranger: lambda _: context.commands.append(Reconnect()),
         }
-        self._from_peer: dict[type, Callable[[Any], None]] = {
+        self._from_peer: dict[type, Callable[[Any, str], None]] = {
+            peer.Knock: lambda knock, host: self.pushes.on_knock(knock),
             peer.Grant: self.pushes.on_grant,
             peer.Pushing: self.grants.on_pushing,
-            peer.Pushed: self.grants.on_pushed,
+            peer.Pushed: lambda pushed, host: self.grants.on_pushed(pushed),
         }
         self._from_rank: dict[type, Callable[[int, Any], None]] = {
             local.Take: ranks.on_take,
@@ -108,20 +117,22 @@ class DaemonCore:
             ),
             local.Pieces: lambda link, message: outputs.on_pieces(link, message, jobs.open.get(message.job)),
             local.Flushed: batches.on_flushed,
-            local.Send: direct.on_send,
-            local.Receive: direct.on_receive,
-            local.Abandon: direct.on_abandon,
+            local.Send: sends.on_send,
+            local.Receive: deliveries.on_receive,
+            local.Discard: deliveries.on_discard,
             local.Bye: lambda link, _: jobs.on_runner_left(link, "left"),
         }
         self._from_any_link: dict[type, Callable[[int, Any], None]] = {
             local.Release: leases.on_release,
+            local.Claimed: deliveries.on_claimed,
+            local.Abandon: self._on_abandon,
             local.Borrow: self.lending.on_borrow,
             local.Return: self.lending.on_return,
         }
 
     @property
     def state(self) -> worker.WorkerState:
-        if self.draining:
+        if self.drain.started:
             return "drained" if self.ranks.closed else "draining"
         if not self.ranks.ready:
             return "starting"
@@ -130,17 +141,29 @@ class DaemonCore:
     @property
     def wake_at(self) -> float | None:
         """When `wake` must be called, if a tick would be too late."""
-        if not (self.direct.receives or self.direct.sends):
+        if not (self.deliveries.receives or self.sends.open):
             return self.batches.wake_at
-        return min((at for at in (self.batches.wake_at, self.direct.wake_at) if at is not None), default=None)
+        times = (self.batches.wake_at, *self.deliveries.deadlines, *self.sends.deadlines)
+        return min((at for at in times if at is not None), default=None)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether stopping now would drop something."""
+        transfers = self.sends.open or self.deliveries.open or self.pushes.counted or self.outputs.jobless
+        jobs = self.jobs.by_id or self.batches.line or self.batches.flush
+        return bool(jobs or transfers) or not self.stage.all_delivered
 
     def connect(self, now: float) -> None:
         """Call with each new connection to the controller. All that the last one brought is dropped."""
         context, role = self.context, self.context.role
         context.now, context.registered, self._controller_silent_s = now, False, 0.0
         context.to_controller.clear()
+        if self.jobs.by_id or not self.stage.all_delivered:
+            self.drain.give_up("the work that it had when it lost the controller")
         self.jobs.on_controller_lost()
-        self.direct.on_controller_lost()
+        self.sends.on_controller_lost()
+        self.deliveries.on_controller_lost()
+        self.ports.on_controller_lost()
         self.inbound.on_controller_lost()
         self.grants.on_controller_lost()
         self.stage.clear()
@@ -155,7 +178,8 @@ class DaemonCore:
             max_receives=context.config.transfer.max_receives,
             receive_pool_bytes=role.receive_pool_bytes,
             overflow_bytes=role.overflow_bytes,
-            sample=Parcel(SAMPLE_BYTES, self._sample.seal, ticket=self._sample.ticket),
+            sample=Parcel(SAMPLE_BYTES, self.stage.sample.seal, ticket=self.stage.sample.ticket),
+            network=context.network,
         )
         context.to_controller.append(register)
         self._settle()
@@ -166,10 +190,10 @@ class DaemonCore:
             self._from_controller[type(message)](message)
         self._settle()
 
-    def on_peer(self, messages: Iterable[Message], now: float) -> None:
+    def on_peer(self, messages: Iterable[Message], host: str, now: float) -> None:
         self.context.now = now
         for message in messages:
-            self._from_peer[type(message)](message)
+            self._from_peer[type(message)](message, host)
         self._settle()
 
     def on_link(self, link: int, pid: int, messages: Iterable[Message], now: float) -> None:
@@ -198,6 +222,8 @@ class DaemonCore:
         if link in self.borrowing.by_link:
             self.borrowing.on_closed(link)
         self.context.shared.pop(link, None)
+        self.sends.on_closed(link)
+        self.deliveries.on_closed(link)
         self.leases.on_closed(link)
         self.lending.on_closed(link)
         self._settle()
@@ -213,15 +239,16 @@ class DaemonCore:
         then(result)
         self._settle()
 
-    def drain(self, now: float) -> None:
+    def terminate(self, now: float) -> None:
         self.context.now = now
-        self._start_drain()
+        self.drain.start()
         self._settle()
 
     def wake(self, now: float) -> None:
         self.context.now = now
         self.outputs.expire()
-        self.direct.expire()
+        self.sends.expire()
+        self.deliveries.expire()
         self._settle()
 
     def tick(self, now: float) -> None:
@@ -236,6 +263,7 @@ class DaemonCore:
             part.tick()
         for room in (self.send_pool, self.receive_pool, self.overflow):
             room.serve()
+        self.drain.tick(self.ranks.ready)
         self.sweep.tick(TICK_S)
         self.wake(now)
 
@@ -254,34 +282,34 @@ class DaemonCore:
             lent_bytes=self.lending.lent_bytes,
         )
         pids = [rank.pid for rank in sorted(self.ranks.by_link.values(), key=lambda rank: rank.number)]
-        self._reported = self.state, self.jobs.stale_count
-        return worker.Report(self.state, self.jobs.stale_count, pids, usage, self.context.counters)
+        self._reported = self._news()
+        return worker.Report(
+            self.state, self.jobs.stale_count, pids, usage, self.context.counters, self.ranks.ready
+        )
 
     def _settle(self) -> None:
         self.batches.form()
-        if self.draining and not self.ranks.closed and self._has_nothing_left():
+        if self.drain.may_end and not self.ranks.closed and not self.has_work:
             self.ranks.closed = True
             self.ranks.dismiss(None)
-            self.direct.clear()
             self.stage.clear()
             log.info("drained")
-        if self.context.registered and self._reported != (self.state, self.jobs.stale_count):
+        if self.context.registered and self._reported != self._news():
             # First, so that the controller does not assign again the jobs that are being handed back.
             self.context.to_controller.insert(0, self.report())
 
-    def _has_nothing_left(self) -> bool:
-        busy = self.jobs.by_id or self.batches.line or self.batches.flush or self.direct.sends
-        return not (busy or self.pushes.counted or self.outputs.jobless) and self.stage.all_delivered
+    def _news(self) -> tuple[str, int, bool]:
+        """What the controller must hear of at once."""
+        return self.state, self.jobs.stale_count, self.ranks.ready
+
+    def _on_abandon(self, link: int, abandon: local.Abandon) -> None:
+        self.sends.on_abandon(link, abandon)
+        self.deliveries.on_abandon(link, abandon)
 
     def _half_is_lost(self) -> bool:
         """A pool in GPU memory cannot be fenced, so what is quarantined there stays so until a restart."""
         role = self.context.role
         return role.pool_device != "cpu" and self.grants.quarantined_bytes > role.receive_pool_bytes // 2
-
-    def _start_drain(self) -> None:
-        if not self.draining:
-            log.info("draining: open jobs and staged payloads will finish")
-        self.draining = True
 
     def _on_registered(self, registered: worker.Registered) -> None:
         context = self.context

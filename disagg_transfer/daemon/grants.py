@@ -8,13 +8,16 @@ lets the healthy pushes to the old one end, and retires it. Nothing can write th
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from disagg_transfer.daemon.commands import Exit, OpenWindow, RetireWindow
+from disagg_transfer.canary.patterns import GUARD_BYTES
+from disagg_transfer.daemon.commands import Conceal, Exit, Expose, OpenWindow, RetireWindow
 from disagg_transfer.daemon.context import Context
+from disagg_transfer.daemon.data_ports import DataPorts
 from disagg_transfer.daemon.slots import Slot, drop, hold, pin
 from disagg_transfer.limits import MIB
 from disagg_transfer.wire.common import Parcel
-from disagg_transfer.wire.peer import Destination, Grant, Outcome, Pushed, Pushing
+from disagg_transfer.wire.peer import Destination, Grant, Knock, Outcome, Pushed, Pushing
 from disagg_transfer.wire.worker import Offer, Rescind
 
 log = logging.getLogger(__name__)
@@ -34,14 +37,15 @@ class OpenGrant:
     payload: Parcel | None = None  # None while it is an offer that no job has claimed
     then: PushEnded | None = None
     id: int = 0
-    window: int = 0  # 0 while there is none to grant
+    window: int = 0  # 0 while there is none to grant, or its sender has not been let in
+    knocking: bool = False
     heard_at: float = 0.0
     early: Pushed | None = None  # a push can end before its Assign has come
 
 
 class Grants:
-    def __init__(self, context: Context) -> None:
-        self._context, self._segment = context, context.receive_segment
+    def __init__(self, context: Context, ports: DataPorts) -> None:
+        self._context, self._ports, self._segment = context, ports, context.receive_segment
         self.open: dict[int, OpenGrant] = {}
         self.quarantined: list[OpenGrant] = []
         self._fencing = False  # a window is being opened or retired
@@ -79,13 +83,17 @@ class Grants:
             early, grant.early = grant.early, None
             self.on_pushed(early)
 
-    def on_pushing(self, message: Pushing) -> None:
+    def on_pushing(self, message: Pushing, host: str) -> None:
         if grant := self.open.get(message.grant):
             grant.heard_at = self._context.now
+            if grant.knocking and grant.then and grant.payload and grant.payload.origin:
+                grant.knocking = False
+                self._ports.admit(grant.payload.origin.start_id, host)
+                self._ports.open(partial(self._on_ports_open, grant, grant.id))
 
     def on_pushed(self, message: Pushed) -> None:
         grant = self.open.get(message.grant)
-        if grant is None or (self._fencing and grant.window == self._old_window):
+        if grant is None or (self._fencing and grant.window and grant.window == self._old_window):
             return  # it is granted again once the window is retired, at no cost to the request
         if grant.payload is None:
             grant.early = message
@@ -112,6 +120,8 @@ class Grants:
     def tick(self) -> None:
         context = self._context
         for grant in list(self.open.values()):
+            if self._ports.opening:
+                grant.heard_at = context.now
             # Longer than the controller waits, so that a dead sender costs the request no attempt.
             patience_s = context.worker_timeout_s + 1 if grant.then else ABANDONED_SILENCE_S
             if grant.payload and grant.id in self.open and context.now > grant.heard_at + patience_s:
@@ -123,19 +133,41 @@ class Grants:
         context, slot, origin = self._context, grant.slot, self._context.origin
         grant.id, grant.window, grant.heard_at = context.new_id(), context.windows[slot.segment], context.now
         self.open[grant.id] = grant
+        payload, sender = grant.payload, grant.payload and grant.payload.origin
+        grant.knocking = bool(sender and not self._ports.are_open_to(sender.start_id))
+        if payload and sender and grant.knocking:
+            grant.window = 0
+            context.to_peers.append((sender.address, Knock(payload.ticket, grant.id, origin.address)))
         if not grant.window:
             return
         address = grant.window + slot.offset
+        # With the guard behind it, so that an overrun is reported as what it is.
+        size = min(slot.size + GUARD_BYTES, context.memory[slot.segment].size - slot.offset)
+        context.access.append(Expose(address, size))
         destination = Destination(
             grant.id, origin.address, context.session, origin.start_id, address, slot.size
         )
-        if grant.payload and grant.payload.origin:
-            context.to_peers.append((grant.payload.origin.address, Grant(grant.payload.ticket, destination)))
+        if payload and sender:
+            context.to_peers.append((sender.address, Grant(payload.ticket, destination)))
         else:
             context.tell_controller(Offer(destination))
 
-    def _end(self, grant: OpenGrant, outcome: Outcome, reason: str) -> None:
+    def _on_ports_open(self, grant: OpenGrant, id: int, why_not: str) -> None:
+        if id not in self.open:
+            return
+        if why_not or not grant.then:
+            self._end(grant, "not_started", why_not)
+        else:
+            self._close(grant)
+            self._issue(grant)
+
+    def _close(self, grant: OpenGrant) -> None:
         del self.open[grant.id]
+        if grant.window:
+            self._context.access.append(Conceal(grant.window + grant.slot.offset))
+
+    def _end(self, grant: OpenGrant, outcome: Outcome, reason: str) -> None:
+        self._close(grant)
         unconfirmed = outcome == "failed" and bool(grant.window)
         grant.slot.unconfirmed |= unconfirmed
         if unconfirmed and not grant.slot.temporary:
@@ -149,10 +181,15 @@ class Grants:
         self._advance_fence()
 
     def _offer_again(self, slot: Slot) -> None:
+        """An offer can be read for as long as it stands, so it must hold nothing of its last request."""
+
+        def cleared() -> None:
+            self._idle_offsets.append(slot.offset)
+            self.claimed.discard(slot)
+            self.offer()
+
         self._context.record(self._context.check_guards(slot))
-        self._idle_offsets.append(slot.offset)
-        self.claimed.discard(slot)
-        self.offer()
+        self._context.clear(slot.segment, [(slot.offset, slot.offset + slot.size)], cleared)
 
     def _advance_fence(self) -> None:
         context = self._context
@@ -196,7 +233,7 @@ class Grants:
     def _issue_again(self, window: int) -> None:
         stale = [grant for grant in self.open.values() if grant.window == window]
         for grant in stale:
-            del self.open[grant.id]
+            self._close(grant)
         for grant in stale:
             if grant.then:
                 self._issue(grant)

@@ -1,4 +1,4 @@
-"""Gets a payload here and checks it: inline, from the controller, on loan, or pushed by a peer."""
+"""Gets a payload here and checks it: inline, from the controller, lent, copied or pushed by a peer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,9 +13,11 @@ from disagg_transfer.daemon.context import Context
 from disagg_transfer.daemon.grants import Grants, OpenGrant
 from disagg_transfer.daemon.pools import Pool
 from disagg_transfer.daemon.slots import Slot, Waiter, drop, hold
+from disagg_transfer.daemon.staged import PAYLOAD_MISSING
 from disagg_transfer.limits import MIB
 from disagg_transfer.wire.common import Failure, Parcel, Violation
 from disagg_transfer.wire.downloads import Download, Downloads
+from disagg_transfer.wire.local import Refusal
 from disagg_transfer.wire.peer import Outcome
 from disagg_transfer.wire.worker import Retry
 
@@ -39,6 +41,7 @@ class Arrival:
     on_ready: Callable[[], None]
     on_failed: Callable[[Retry, Failure], None]
     is_probe: bool = False
+    to_copy: bool = False  # out of the sender's pool, which is on this host
     slots: list[Slot] = field(default_factory=list)
     path: str = ""
     waiter: Waiter | None = None
@@ -72,13 +75,14 @@ class Inbound:
         elif refusal := self._pool.refusal(payload.size):
             self._fail(arrival, "no", refusal)
         elif payload.origin and self._borrowing.may_reach(payload.origin):
-            self._borrowing.borrow(payload.origin, payload.ticket, partial(self._on_borrowed, arrival))
+            self._borrow(arrival)
         else:
             self._queue(arrival)
 
     def start_in(self, arrival: Arrival, slot: Slot) -> None:
-        """Has the payload pushed to a slot of the caller's, whose hold passes to the arrival."""
-        arrival.retried = True
+        """Brings the payload to a slot of the caller's, whose hold passes to the arrival."""
+        assert arrival.payload.origin
+        arrival.retried, arrival.to_copy = True, self._borrowing.may_reach(arrival.payload.origin)
         self._on_slot(arrival, slot)
 
     def decline(self, payload: Parcel, offer: int) -> None:
@@ -124,14 +128,37 @@ class Inbound:
                 del self._paused[arrival]
                 resume()
 
-    def _on_borrowed(self, arrival: Arrival, slots: list[Slot]) -> None:
-        if arrival.closed:
-            drop(slots)
-        elif slots:
-            arrival.slots = slots
-            self._landed(arrival, "same_host")
+    def _borrow(self, arrival: Arrival) -> None:
+        payload, then = arrival.payload, partial(self._on_borrowed, arrival)
+        assert payload.origin
+        self._borrowing.borrow(payload.origin, payload.ticket, then, to_copy=arrival.to_copy)
+
+    def _on_borrowed(self, arrival: Arrival, lent: list[Slot] | Refusal) -> None:
+        if not isinstance(lent, str):
+            if arrival.closed:
+                drop(lent)
+            elif arrival.to_copy:
+                self._context.copy(lent, arrival.slots[0], partial(self._on_copied, arrival))
+                drop(lent)
+            else:
+                arrival.slots = lent
+                self._landed(arrival, "same_host")
+        elif arrival.closed:
+            return
+        elif lent == "missing":
+            assert arrival.payload.origin
+            reason = f"the loan from {arrival.payload.origin.worker} failed: {PAYLOAD_MISSING}"
+            self._fail(arrival, "start_over", Failure("failed", reason, kind="transfer"))
         else:
-            self._queue(arrival)
+            arrival.to_copy = lent == "crowded"
+            if arrival.slots:
+                self._on_slot(arrival, arrival.slots[0])
+            else:
+                self._queue(arrival)
+
+    def _on_copied(self, arrival: Arrival) -> None:
+        if not arrival.closed:
+            self._landed(arrival, "same_host")
 
     def _queue(self, arrival: Arrival) -> None:
         self._line[arrival] = None
@@ -160,6 +187,9 @@ class Inbound:
             self._fail(arrival, "charged", Failure("failed", slot.message, kind="transfer"))
             return
         arrival.slots = [slot]
+        if arrival.to_copy:
+            self._borrow(arrival)
+            return
         if payload.origin:
             decoy = self._decoy(arrival)
             arrival.granted_at = context.now

@@ -1,6 +1,7 @@
 """The daemon's segments and its Mooncake engine, and the threads that do the slow work on them."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,8 @@ from disagg_transfer.pool.device_segment import DeviceSegment
 from disagg_transfer.pool.segment import HostSegment, Segment
 from disagg_transfer.wire.local import Shared
 from disagg_transfer.wire.peer import Outcome
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -39,7 +42,7 @@ class Memory:
         if device == "cpu":
             return self._open_host(segment, name, size)
         self.segments[segment] = memory = DeviceSegment(name, size)
-        self._engine.register(memory.address, size)
+        self._engine.add_foreign(memory.address, size)
         return memory.address
 
     def describe(self, shared: Shared) -> list[int]:
@@ -82,6 +85,40 @@ class Memory:
 
     def fill(self, command: commands.Fill) -> None:
         self._run(self._hashers, command.then, command.work)
+
+    def start_engine_now(self) -> str:
+        """Blocks, or raises. Returns the session."""
+        session = self._listen()
+        self._engine.publish()
+        return session
+
+    def start_engine(self, command: commands.StartEngine) -> None:
+        def publish() -> tuple[str, str]:
+            try:
+                self._engine.publish()
+            except ConfigError as error:
+                return failed(error)
+            return session, ""
+
+        def failed(error: ConfigError) -> tuple[str, str]:
+            log.error("%s", error)
+            return "", str(error)
+
+        try:
+            session = self._listen()
+        except ConfigError as error:
+            self._complete(command.then, failed(error))
+        else:
+            self._run(self._mappers, command.then, publish)
+
+    def change_access(self, change: commands.Access) -> None:
+        match change:
+            case commands.Expose(address, size):
+                self._engine.expose(address, size)
+            case commands.Conceal(address):
+                self._engine.conceal(address)
+            case commands.Admit(hosts):
+                self._engine.admit(hosts)
 
     def write(self, command: commands.Write) -> None:
         def push() -> tuple[Outcome, str]:
@@ -134,6 +171,11 @@ class Memory:
         self._engine.close()
         for threads in (self._writers, self._hashers):
             threads.shutdown(wait=False, cancel_futures=True)
+
+    def _listen(self) -> str:
+        session = self._engine.listen()
+        log.info("Mooncake listens at %s, over %s", session, self._engine.transport)
+        return session
 
     def _open_host(self, segment: int, name: str, size: int) -> int:
         memory = HostSegment.create(name, size)

@@ -38,7 +38,7 @@ class Network:
         *,
         on_new_connection: Callable[[], None],
         on_controller: Callable[[list[Message]], None],
-        on_peer: Callable[[list[Message]], None],
+        on_peer: Callable[[list[Message], str], None],  # told the address that they came from
         on_bad_message: Callable[[ProtocolError], None],
     ) -> None:
         self._controller_address, self._keys = controller_address, keys
@@ -54,7 +54,7 @@ class Network:
             _FROM_PEER,
             keys=keys,
             admit_clients=False,
-            on_messages=lambda peer, messages: on_peer(messages),
+            on_messages=lambda peer, messages: on_peer(messages, peer.host),
             on_bad_message=lambda peer, error: on_bad_message(error),
         )
         self.address = self._listener.address

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from disagg_transfer.daemon.commands import Write
 from disagg_transfer.daemon.context import Context
+from disagg_transfer.daemon.data_ports import DataPorts
 from disagg_transfer.daemon.pools import Pool
 from disagg_transfer.daemon.slots import Slot, drop, hold, total_size
-from disagg_transfer.daemon.staged import Stage, Staged
+from disagg_transfer.daemon.staged import PAYLOAD_MISSING, Stage, Staged
 from disagg_transfer.logs import about
-from disagg_transfer.wire.peer import Destination, Grant, Outcome, Pushed, Pushing
+from disagg_transfer.wire.peer import Destination, Grant, Knock, Outcome, Pushed, Pushing
 
 log = logging.getLogger(__name__)
 
@@ -23,20 +24,28 @@ class _Push:
 
 
 class Pushes:
-    def __init__(self, context: Context, pool: Pool, stage: Stage, sample: Staged) -> None:
-        self._context, self._pool, self._stage, self._sample = context, pool, stage, sample
+    def __init__(self, context: Context, pool: Pool, stage: Stage, ports: DataPorts) -> None:
+        self._context, self._pool, self._stage, self._ports = context, pool, stage, ports
         self._line: dict[_Push, None] = {}
         self.running: dict[_Push, None] = {}
         # A push that nobody waits for any more is not counted, or one frozen peer could take every turn.
         self.counted: dict[_Push, None] = {}
-        stage.on_change = self._on_change
+        stage.watchers.append(self._on_change)
 
-    def on_grant(self, grant: Grant) -> None:
-        staged = (
-            self._sample if grant.ticket == self._sample.ticket else self._stage.payloads.get(grant.ticket)
-        )
+    def on_knock(self, knock: Knock) -> None:
+        if self._stage.find(knock.ticket):
+            self._context.to_peers.append((knock.reply_to, Pushing(knock.grant)))
+            self._ports.open(lambda why_not: None)  # while the receiver opens its own
+        else:
+            self._context.to_peers.append((knock.reply_to, Pushed(knock.grant, "missing", PAYLOAD_MISSING)))
+
+    def on_grant(self, grant: Grant, host: str = "") -> None:
+        """`host` is where the receiver sent it from, unless it came through the controller."""
+        staged = self._stage.find(grant.ticket)
+        if staged and host and self._context.transport == "rdma":
+            self._ports.admit(grant.destination.start_id, host)  # the receiver asks who is connecting
         if staged is None or total_size(staged.slots) != grant.destination.size:
-            self._answer(grant.destination, "missing", "it no longer has the payload")
+            self._answer(grant.destination, "missing", PAYLOAD_MISSING)
         else:
             self._line[_Push(staged, grant.destination)] = None
             self._start_next()
@@ -55,7 +64,7 @@ class Pushes:
         elif self._line or self.counted:
             for push in [push for push in self._line if push.staged is staged]:
                 del self._line[push]
-                self._answer(push.destination, "missing", "it no longer has the payload")
+                self._answer(push.destination, "missing", PAYLOAD_MISSING)
             self.give_up(staged.ticket)
 
     def _start_next(self) -> None:
@@ -92,13 +101,19 @@ class Pushes:
             self._pool.serve()  # a cached payload may have become evictable
             self._start_next()
 
+        def write(why_not: str) -> None:
+            if why_not:
+                ended(("not_started", why_not))
+            else:
+                context.commands.append(Write(push.destination, ranges, ended))
+
         self.running[push] = self.counted[push] = None
-        context.commands.append(Write(push.destination, ranges, ended))
+        self._ports.open(write)
 
     def _what_to_write(self, staged: Staged) -> tuple[list[Slot], int]:
         """The payload's own slots and size, unless a perturbation strikes."""
         size, strikes = total_size(staged.slots), self._context.perturber.strikes
-        if self._context.perturber.kinds and staged is not self._sample:
+        if self._context.perturber.kinds and staged is not self._stage.sample:
             other = next((other for other in self._stage.payloads.values() if other is not staged), None)
             if other and strikes("swap", staged.request_id):
                 return other.slots, min(size, total_size(other.slots))

@@ -22,15 +22,16 @@ from disagg_transfer.daemon.links import Doorway, Link
 from disagg_transfer.daemon.memory import Memory
 from disagg_transfer.daemon.network import Network
 from disagg_transfer.daemon.options import WorkerOptions
+from disagg_transfer.daemon.own_address import default_host, network_identity
 from disagg_transfer.daemon.supervisor import Supervisor, gpus_of_rank
-from disagg_transfer.engine import Engine, check_host, local_address_towards
+from disagg_transfer.engine import Engine, check_host
 from disagg_transfer.engine.finding import require
-from disagg_transfer.errors import ConfigError, ProtocolError
+from disagg_transfer.errors import ConfigError, DisaggError, ProtocolError
 from disagg_transfer.limits import BACKLOG_BYTES
 from disagg_transfer.service import Service
 from disagg_transfer.wire import local, unix
 from disagg_transfer.wire.common import Decoder, Message, Origin, Refused
-from disagg_transfer.wire.keys import join_address, resolve, service_keys, split_address
+from disagg_transfer.wire.keys import join_address, resolve, service_keys
 from disagg_transfer.wire.worker import Leave
 
 log = logging.getLogger(__name__)
@@ -84,6 +85,11 @@ class DaemonServer:
                 for link in self._links.values():
                     link.close()
         log.info("unregistered the pools and stopped")
+        drain = self.core.drain
+        if self.core.state == "draining" and (self.core.has_work or not drain.may_end):
+            drain.give_up("the work that was left when it was told to stop at once")
+        if self._terminating and drain.given_up:
+            raise DisaggError(f"the drain gave up {'; '.join(drain.given_up)}")
 
     def _open(
         self, config: Config, role: RoleConfig, options: WorkerOptions, stack: contextlib.ExitStack
@@ -91,7 +97,7 @@ class DaemonServer:
         name, layout = worker_name(role, options.name), Layout.of(config, role)
         secrets = random.SystemRandom()
         gpus_of_rank(options.gpus, 0, role.ranks)
-        host = resolve(options.host or local_address_towards(split_address(config.controller.address)[0]))
+        host = resolve(options.host) if options.host else default_host(config.controller)
         keys = service_keys(config, host)
         self._doorway = Doorway(unix.socket_path(unix.runtime_folder(options.runtime_dir), config.name, name))
         stack.callback(self._doorway.close)
@@ -118,13 +124,15 @@ class DaemonServer:
             send: memory.open_pool(send, "send_pool", layout.send_bytes, role.pool_device),
             receive: memory.open_pool(receive, "receive_pool", layout.receive_bytes, role.pool_device),
         }
+        # If every hop needs it, a fault should show at once.
+        session = memory.start_engine_now() if cuda or not config.transfer.same_host else ""
         self._network = Network(
             join_address(host, options.control_port),
             config.controller.address,
             keys,
             on_new_connection=self._on_new_connection,
             on_controller=lambda messages: self._step(self.core.on_controller, messages),
-            on_peer=lambda messages: self._step(self.core.on_peer, messages),
+            on_peer=lambda messages, host: self._step(self.core.on_peer, messages, host),
             on_bad_message=self._on_bad_message,
         )
         stack.callback(self._network.close)
@@ -135,13 +143,14 @@ class DaemonServer:
             origin,
             os.getpid(),
             engine.transport,
-            engine.session,
+            session,
             secrets,
             send,
             receive,
             memory.segments,
             windows,
             now=time.monotonic(),
+            network=network_identity(),
         )
         self.core = DaemonCore(context)
         if role.handler:
@@ -149,6 +158,7 @@ class DaemonServer:
         self._executors: dict[type, Callable[[Any], None]] = {
             commands.Hash: memory.hash,
             commands.Fill: memory.fill,
+            commands.StartEngine: memory.start_engine,
             commands.Write: memory.write,
             commands.OpenSegment: memory.open_segment,
             commands.CloseSegment: memory.close_segment,
@@ -162,8 +172,8 @@ class DaemonServer:
         }
         sizes = map(values.format_size, (role.send_pool_bytes, role.receive_pool_bytes, role.overflow_bytes))
         log.info(
-            "send_pool %s, receive_pool %s, overflow %s; %s at %s, control at %s",
-            *(*sizes, engine.transport, engine.session, origin.address),
+            "send_pool %s, receive_pool %s, overflow %s; transport %s, control at %s",
+            *(*sizes, engine.transport, origin.address),
         )
 
     def _step(self, event: Callable[..., None], *arguments: Any) -> None:
@@ -172,6 +182,10 @@ class DaemonServer:
             return
         core, context = self.core, self.core.context
         event(*arguments, time.monotonic())
+        if context.access:
+            for change in context.access:
+                self._memory.change_access(change)
+            context.access.clear()
         # The controller hears that a job has started before that job can take this process down.
         if context.to_controller:
             controller = self._network.controller
@@ -192,7 +206,7 @@ class DaemonServer:
             self._executors[type(command)](command)
         if (wake_at := core.wake_at) is not None and (self._timer is None or wake_at < self._timer[0]):
             self._set_timer(wake_at)
-        if core.draining or not self._service.ready:
+        if core.drain.started or not self._service.ready:
             self._follow_state()
 
     def _send_to_links(self, outbox: list[tuple[int, Message]]) -> None:
@@ -251,7 +265,7 @@ class DaemonServer:
 
     def _terminate(self) -> None:
         self._terminating = True
-        self._step(self.core.drain)
+        self._step(self.core.terminate)
 
     def _complete(self, then: Callable[[Any], None], result: Any) -> None:
         self._step(self.core.on_completed, then, result)

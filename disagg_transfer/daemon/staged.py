@@ -10,6 +10,8 @@ from disagg_transfer.daemon.slots import Slot, drop, hold, total_size
 from disagg_transfer.wire.common import Chunk, Fetch, Parcel, Seal, Violation
 from disagg_transfer.wire.worker import Checked, Delivered, Keep
 
+PAYLOAD_MISSING = "it no longer has the payload"
+
 
 @dataclass(eq=False, slots=True)
 class Staged:
@@ -22,10 +24,9 @@ class Staged:
 
 
 class Stage:
-    on_change: Callable[[Staged], None]  # it was dropped, or is no longer in doubt
-
-    def __init__(self, context: Context, pool: Pool) -> None:
-        self._context, self._pool = context, pool
+    def __init__(self, context: Context, pool: Pool, sample: Staged) -> None:
+        self._context, self._pool, self.sample = context, pool, sample
+        self.watchers: list[Callable[[Staged], None]] = []  # told when one is dropped, or no longer in doubt
         self.payloads: dict[bytes, Staged] = {}
         self.cached: dict[bytes, Staged] = {}  # those that may be evicted, oldest first
         pool.evict = self._evict
@@ -33,6 +34,9 @@ class Stage:
     @property
     def all_delivered(self) -> bool:
         return len(self.payloads) == len(self.cached)
+
+    def find(self, ticket: bytes) -> Staged | None:
+        return self.sample if ticket == self.sample.ticket else self.payloads.get(ticket)
 
     def add(self, slots: list[Slot], data: bytes | None, seal: Seal | None, request_id: str) -> Parcel:
         if data is not None:
@@ -47,7 +51,7 @@ class Stage:
     def remove(self, ticket: bytes) -> None:
         if staged := self.payloads.pop(ticket, None):
             self.cached.pop(ticket, None)
-            self.on_change(staged)
+            self._tell_watchers(staged)
             drop(staged.slots)
 
     def clear(self) -> None:
@@ -88,12 +92,16 @@ class Stage:
                 staged.seal = None  # recorded once is enough
             elif in_doubt:
                 context.tell_controller(Checked(staged.ticket, intact=True))
-                self.on_change(staged)
+                self._tell_watchers(staged)
 
         if staged.seal:
             staged.doubts += in_doubt
             staged.checked_at = context.now
             check_slots(context, staged.seal, staged.slots, checked)
+
+    def _tell_watchers(self, staged: Staged) -> None:
+        for watcher in self.watchers:
+            watcher(staged)
 
     def _evict(self) -> bool:
         for staged in self.cached.values():

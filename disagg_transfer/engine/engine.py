@@ -5,7 +5,7 @@ import contextlib
 import logging
 import mmap
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from disagg_transfer import libc
 from disagg_transfer.engine import native
@@ -24,8 +24,9 @@ _CLOSE_ABORT_S = 5.0
 
 
 class Engine:
-    """Every method blocks, releases the GIL meanwhile, and may be called from any thread.
+    """It has no port, and has not loaded Mooncake, until `listen`.
 
+    Every other method blocks, releases the GIL meanwhile, and may be called from any thread.
     Mooncake reads `data_ports` and the address family once, so a process's first engine sets them for all.
     """
 
@@ -40,24 +41,57 @@ class Engine:
     ) -> None:
         self.transport: Transport = choose_transport(transport, rdma_device)
         require(check_host(transport=self.transport, rdma_device=rdma_device, locked_bytes=0, cuda=cuda))
-        self._mooncake = native.start(host, self.transport, rdma_device, data_ports or native.DEFAULT_PORTS)
-        self.session: str = self._mooncake.session
-        self._registry = Registry(self._mooncake)
+        self._site, self._rdma_device = native.Site.of(host, data_ports or native.DEFAULT_PORTS), rdma_device
+        self._running: tuple[native.Mooncake, Watchdog] | None = None
+        self._admitted: Collection[str] = ()
+        self._registry = Registry(self.transport)
         self._scratch_address = self._open_scratch()
         self._peers = Peers()
-        self._watchdog = Watchdog(self._mooncake)
         self._calls_changed = threading.Condition()
         self._calls = 0
         self._closed = False
         self._aborted = threading.Event()
         self._janitor = Janitor(self._use_up_dead_connections)
-        if self.transport == "tcp":
-            self._janitor.start()
-        # A thread that comes back from Mooncake while Python shuts down aborts the process.
-        atexit.register(self.close)
         if transport == "auto":
             reason = "an RDMA port is active" if self.transport == "rdma" else "no RDMA port is usable"
             _log.info('transport "auto" chose %s: %s', self.transport, reason)
+
+    def listen(self) -> str:
+        """Starts Mooncake, if need be, and returns the session that peers write to. `publish` must follow.
+
+        It holds the GIL and borrows descriptor 2, so call it, and `admit`, from the thread that logs.
+        """
+        if self._running is None:
+            mooncake = native.start(self._site, self.transport, self._rdma_device)
+            self._running = mooncake, Watchdog(mooncake)
+            # A thread that comes back from Mooncake while Python shuts down aborts the process.
+            atexit.register(self.close)
+            self.admit(self._admitted)
+            if self.transport == "tcp":
+                self._janitor.start()
+        return self._running[0].session
+
+    def publish(self) -> None:
+        """On RDMA this registers all memory, which is slow."""
+        assert self._running
+        with self._call():
+            self._registry.publish(self._running[0])
+
+    def admit(self, hosts: Collection[str]) -> None:
+        """Only these IP addresses may connect from now on, if the kernel lets us filter."""
+        self._admitted = hosts
+        if self._running:
+            self._running[0].admission.admit_only(hosts)
+
+    def expose(self, address: int, size: int) -> None:
+        """Lets peers reach a range until `conceal`. On RDMA they reach everything anyway."""
+        with self._call():
+            self._registry.expose(address, size)
+
+    def conceal(self, address: int) -> None:
+        """No fence: a transfer that is under way goes on."""
+        with contextlib.suppress(_Closed), self._call():
+            self._registry.conceal(address)
 
     def open_window(self, fd: int, size: int) -> int:
         """Maps the file once more, for Mooncake alone, and returns the address to write to or from."""
@@ -72,14 +106,10 @@ class Engine:
         with contextlib.suppress(_Closed), self._call():
             self._registry.close_window(address, fence=fence)
 
-    def register(self, address: int, size: int) -> None:
-        """Registers memory that the caller owns, such as a GPU's. It cannot be fenced on TCP."""
+    def add_foreign(self, address: int, size: int) -> None:
+        """Memory that the caller owns, such as a GPU's, in place of a window. It cannot be fenced."""
         with self._call():
-            self._registry.register(address, size)
-
-    def unregister(self, address: int) -> None:
-        with contextlib.suppress(_Closed), self._call():
-            self._registry.unregister(address)
+            self._registry.add_foreign(address, size)
 
     def write(self, session: str, start_id: int, ranges: Sequence[Range]) -> None:
         """Returns once every (local address, remote address, size) is in the peer's memory.
@@ -107,10 +137,13 @@ class Engine:
             self._aborted.set()
             idle = self._calls_changed.wait_for(lambda: not self._calls, _CLOSE_ABORT_S)
         self._janitor.stop()
-        self._watchdog.stop()
         self._registry.close()
+        if self._running is None:
+            return
+        mooncake, watchdog = self._running
+        watchdog.stop()
         if idle:
-            self._mooncake.stop()
+            mooncake.stop()
             atexit.unregister(self.close)
         else:
             _log.warning("a call into Mooncake is stuck, so its ports stay open until the process ends")
@@ -130,11 +163,16 @@ class Engine:
 
     @contextlib.contextmanager
     def _push(self, peer: Peer) -> Iterator[Push]:
-        with self._call(), self._watchdog.watching(peer.session) as progress:
-            yield Push(self._mooncake, self._watchdog, peer, progress, self._scratch_address, self._aborted)
+        assert self._running
+        mooncake, watchdog = self._running
+        with self._call(), watchdog.watching(peer.session) as progress:
+            yield Push(mooncake, watchdog, peer, progress, self._scratch_address, self._aborted)
 
     def _use_up_dead_connections(self, peer: Peer, remote_address: int) -> bool:
         with contextlib.suppress(_Closed), self._push(peer) as push:
+            # A live peer would refuse the reads, and close connections that its next push needs.
+            if self._peers.is_latest(peer) and push.answers_probe():
+                return True
             return push.use_up_dead_connections(remote_address)
         return False
 

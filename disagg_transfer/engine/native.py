@@ -12,6 +12,7 @@ from typing import Protocol
 
 from disagg_transfer import libc
 from disagg_transfer.engine import environment, sockets
+from disagg_transfer.engine.admission import Admission
 from disagg_transfer.engine.finding import refusal
 from disagg_transfer.engine.host import Transport, resolve
 
@@ -41,26 +42,46 @@ class Mooncake:
     calls: TransferEngine
     session: str
     handshake_fd: int
+    admission: Admission
 
     def stop(self) -> None:
         """Closes the ports. No other thread may be inside a call, or make one afterwards."""
         # Mooncake's destructor holds the GIL until its listener next wakes, which takes up to a second.
         sockets.set_accept_timeout(self.handshake_fd, timeout_us=1000)
+        self.admission.admit_all()
         self.calls.send_probe(self.session)
         del self.calls
 
 
-def start(host: str, transport: Transport, rdma_device: str | None, ports: tuple[int, int]) -> Mooncake:
-    _check_ports(ports)
-    family, address = _resolve_own(host)
-    interface = sockets.interface_holding(address)
-    with _starting, environment.starting(transport, ports, ipv6=family == socket.AF_INET6):
+@dataclass(frozen=True)
+class Site:
+    """Where an engine is to listen."""
+
+    family: socket.AddressFamily
+    address: str
+    interface: str
+    ports: tuple[int, int]
+
+    @classmethod
+    def of(cls, host: str, ports: tuple[int, int]) -> "Site":
+        _check_ports(ports)
+        family, address = _resolve_own(host)
+        return cls(family, address, sockets.interface_holding(address), ports)
+
+
+def start(site: Site, transport: Transport, rdma_device: str | None) -> Mooncake:
+    """Its ports admit nobody yet."""
+    with _starting, environment.starting(transport, site.ports, ipv6=site.family == socket.AF_INET6):
         earlier = sockets.wildcard_listeners()
-        calls, handshake_port = _initialize(address, transport, rdma_device, ports)
-        listeners = sockets.wildcard_listeners()
-        for port in listeners.keys() - earlier.keys():
-            sockets.confine(listeners[port], interface)
-    return Mooncake(calls, sockets.session_at(address, handshake_port), listeners[handshake_port])
+        calls, handshake_port = _initialize(site.address, transport, rdma_device, site.ports)
+        listeners = {port: fd for port, fd in sockets.wildcard_listeners().items() if port not in earlier}
+        for fd in listeners.values():
+            sockets.confine(fd, site.interface)
+        admission = Admission(list(listeners.values()))
+        admission.admit_only(())
+        sockets.hang_up_on_early_callers(listeners)
+    session = sockets.session_at(site.address, handshake_port)
+    return Mooncake(calls, session, listeners[handshake_port], admission)
 
 
 def _initialize(

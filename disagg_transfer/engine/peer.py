@@ -32,6 +32,9 @@ class Peers:
         self._lock = threading.Lock()
         self._latest: dict[str, Peer] = {}
 
+    def is_latest(self, peer: Peer) -> bool:
+        return self._latest[peer.session] is peer
+
     def get(self, session: str, start_id: int) -> Peer:
         with self._lock:
             peer = self._latest.get(session)

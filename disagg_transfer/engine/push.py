@@ -43,7 +43,7 @@ class Push:
     watchdog: Watchdog
     peer: Peer
     progress: Progress
-    # Registered memory that nobody reads, for trial reads to land in.
+    # Memory that nobody reads, for trial reads to land in.
     scratch_address: int
     aborted: threading.Event
     _started: bool = False
@@ -57,6 +57,10 @@ class Push:
         finally:
             if self._in_flight:
                 self.watchdog.abandon(self._in_flight, self.progress)
+
+    def answers_probe(self) -> bool:
+        """Unlike a first transfer, a probe waits for a frozen peer without holding up the others."""
+        return self.mooncake.calls.send_probe(self.peer.alias) == 0
 
     def use_up_dead_connections(self, remote_address: int) -> bool:
         """False if the peer did not answer on every one."""
@@ -76,8 +80,7 @@ class Push:
                 return
             if self.progress.stalled_s > PATIENCE_S - 2:
                 raise self._failure("it does not answer")
-            # Unlike a first transfer, a probe waits for a frozen peer without holding up the others.
-            if self.mooncake.calls.send_probe(self.peer.alias) != 0:
+            if not self.answers_probe():
                 raise self._failure("it does not answer; it is down, frozen or behind a firewall")
             for pause_s in _REACH_PAUSES_S:
                 time.sleep(pause_s)

@@ -1,11 +1,15 @@
-"""The memory that an engine has registered with Mooncake, which peers can read and write."""
+"""The memory that an engine moves bytes to and from, and how much of it peers can reach.
+
+Peers can read and write whatever is registered with Mooncake. RDMA needs both ends of a write
+registered, and takes too long over it to do that for each write. TCP needs only the target.
+"""
 
 import os
 import threading
 
 from disagg_transfer.engine.address_space import AddressSpace
 from disagg_transfer.engine.finding import refusal
-from disagg_transfer.engine.host import check_memlock
+from disagg_transfer.engine.host import Transport, check_memlock
 from disagg_transfer.engine.native import Mooncake
 from disagg_transfer.errors import ConfigError
 
@@ -13,80 +17,102 @@ _DEVICE_REFUSED = -202
 
 
 class Registry:
-    def __init__(self, mooncake: Mooncake) -> None:
-        self._mooncake = mooncake
+    def __init__(self, transport: Transport) -> None:
+        self._registers_all = transport == "rdma"
+        self._mooncake: Mooncake | None = None
+        self._published = False
         self._space = AddressSpace()
         self._lock = threading.Lock()
-        self._sizes: dict[int, int] = {}
-        self._windows: set[int] = set()
+        self._windows: dict[int, int] = {}  # sizes by address, as below
+        self._foreign: dict[int, int] = {}
+        self._registered: dict[int, int] = {}
+
+    def publish(self, mooncake: Mooncake) -> None:
+        """Registers what has waited for Mooncake to start."""
+        if not self._published:
+            with self._lock:
+                self._mooncake = mooncake
+                for address, size in (self._windows | self._foreign).items() if self._registers_all else ():
+                    self._register(address, size)
+                self._published = True
 
     def open_window(self, fd: int, size: int) -> int:
         if not 0 < size <= (file_size := os.fstat(fd).st_size):
             raise ValueError(f"a window of {size} bytes does not fit a file of {file_size}")
         address = self._space.map(fd, size)
         try:
-            self._register(address, size, window=True)
+            self._add(self._windows, address, size)
         except BaseException:
             self._space.unmap(address, size)
             raise
         return address
 
+    def add_foreign(self, address: int, size: int) -> None:
+        self._add(self._foreign, address, size)
+
     def close_window(self, address: int, *, fence: bool) -> None:
-        size, status = self._unregister(address, window=True)
-        if fence or status != 0:
-            self._space.retire(address, size)
-        else:
-            self._space.unmap(address, size)
-        _check_unregistered(address, status)
+        with self._lock:
+            if address not in self._windows:
+                raise ValueError(f"no window starts at {address:#x}")
+            size = self._windows.pop(address)
+            for inside in [each for each in self._registered if address <= each < address + size]:
+                self._unregister(inside)
+        (self._space.retire if fence else self._space.unmap)(address, size)
 
-    def register(self, address: int, size: int) -> None:
-        self._register(address, size, window=False)
+    def expose(self, address: int, size: int) -> None:
+        if not self._registers_all:
+            with self._lock:
+                self._register(address, size)
 
-    def unregister(self, address: int) -> None:
-        _check_unregistered(address, self._unregister(address, window=False)[1])
+    def conceal(self, address: int) -> None:
+        if not self._registers_all:
+            with self._lock:
+                self._unregister(address)
 
     def close(self) -> None:
-        for address in list(self._sizes):
-            if address in self._windows:
-                self.close_window(address, fence=True)
-            else:
-                self.unregister(address)
-
-    def _register(self, address: int, size: int, *, window: bool) -> None:
-        # The batch calls, unlike the single ones, release the GIL.
-        status = self._mooncake.calls.batch_register_memory([address], [size])
+        for address in list(self._windows):
+            self.close_window(address, fence=True)
         with self._lock:
-            if status != 0:
-                raise self._refusal(address, size, status, window=window)
-            self._sizes[address] = size
-            if window:
-                self._windows.add(address)
+            for address in list(self._registered):
+                self._unregister(address)
 
-    def _unregister(self, address: int, *, window: bool) -> tuple[int, int]:
+    def _add(self, kind: dict[int, int], address: int, size: int) -> None:
         with self._lock:
-            if address not in self._sizes or (address in self._windows) != window:
-                raise ValueError(f"no {'window' if window else 'registration'} starts at {address:#x}")
-            size = self._sizes.pop(address)
-            self._windows.discard(address)
-        return size, self._mooncake.calls.batch_unregister_memory([address])
+            kind[address] = size
+            try:
+                if self._mooncake and self._registers_all:
+                    self._register(address, size)
+            except BaseException:
+                del kind[address]
+                raise
 
-    def _refusal(self, address: int, size: int, status: int, *, window: bool) -> Exception:
+    def _register(self, address: int, size: int) -> None:
+        assert self._mooncake
+        if address not in self._registered:
+            # The batch calls, unlike the single ones, release the GIL.
+            if status := self._mooncake.calls.batch_register_memory([address], [size]):
+                raise self._refusal(address, size, status)
+            self._registered[address] = size
+
+    def _unregister(self, address: int) -> None:
+        if self._registered.pop(address, None) is None or self._mooncake is None:
+            return
+        # An RDMA device would go on writing to the pages, so the caller must not take them for fenced.
+        if status := self._mooncake.calls.batch_unregister_memory([address]):
+            raise RuntimeError(f"Mooncake could not unregister {address:#x} (status {status})")
+
+    def _refusal(self, address: int, size: int, status: int) -> Exception:
         if status != _DEVICE_REFUSED:
             return ValueError(f"Mooncake cannot register {size} bytes at {address:#x} (status {status})")
-        memlock = check_memlock(size + sum(self._sizes[each] for each in self._windows))
-        if window and not memlock.ok:
+        memlock = check_memlock(sum(self._windows.values()))
+        on_host = address not in self._foreign
+        if on_host and not memlock.ok:
             return ConfigError(str(memlock))
         return refusal(
             "memory registration",
             need=f"{size:,} bytes registered with the RDMA device",
             found=f"the device refused them; memlock has {memlock.found}",
             fix="make the pools smaller"
-            if window
+            if on_host
             else "load the nvidia-peermem module, or set WITH_NVIDIA_PEERMEM=0 to use dmabuf",
         )
-
-
-def _check_unregistered(address: int, status: int) -> None:
-    # An RDMA device would go on writing to the pages, so the caller must not take them for fenced.
-    if status != 0:
-        raise RuntimeError(f"Mooncake could not unregister {address:#x} (status {status})")

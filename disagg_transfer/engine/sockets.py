@@ -5,12 +5,15 @@ import ipaddress
 import os
 import socket
 import struct
+import time
 from collections.abc import Iterator
 
 from disagg_transfer import libc
 from disagg_transfer.engine.finding import refusal
 
 _CLOSE_WAIT = 8  # tcp_info.tcpi_state
+_ACCEPT_QUEUE = struct.Struct("24xI")  # tcp_info.tcpi_unacked, of a listener
+_EVICTION_PASSES = 200
 _LAST_DATA_RECEIVED_MS = struct.Struct("52xI")  # tcp_info.tcpi_last_data_recv
 
 
@@ -40,7 +43,7 @@ def wildcard_listeners() -> dict[int, int]:
 
 def confine(listener_fd: int, interface: str) -> None:
     os.set_inheritable(listener_fd, False)
-    with _duplicate(listener_fd) as listener:
+    with duplicate(listener_fd) as listener:
         try:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
         except OSError as error:
@@ -52,8 +55,29 @@ def confine(listener_fd: int, interface: str) -> None:
             ) from None
 
 
+def hang_up_on_early_callers(listeners: dict[int, int]) -> None:
+    """Confinement binds only new connections, and Mooncake listens before it can be confined."""
+    quiet_passes = 0
+    for _ in range(_EVICTION_PASSES):
+        queued = 0
+        for _, each in _tcp_sockets():
+            if each.getsockname()[1] not in listeners:
+                continue
+            if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                info = each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _ACCEPT_QUEUE.size)
+                queued += _ACCEPT_QUEUE.unpack(info)[0]
+            else:
+                with contextlib.suppress(OSError):  # It has gone already.
+                    each.shutdown(socket.SHUT_RDWR)
+        # Two, since a connection may have left the queue and have no descriptor yet.
+        quiet_passes = 0 if queued else quiet_passes + 1
+        if quiet_passes == 2:
+            return
+        time.sleep(0.005)
+
+
 def set_accept_timeout(listener_fd: int, timeout_us: int) -> None:
-    with _duplicate(listener_fd) as listener:
+    with duplicate(listener_fd) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, timeout_us))
 
 
@@ -89,17 +113,17 @@ def _tcp_sockets() -> Iterator[tuple[int, socket.socket]]:
         try:
             if not os.readlink(f"/proc/self/fd/{fd}").startswith("socket:"):
                 continue
-            duplicate = _duplicate(fd)
+            copy = duplicate(fd)
         except OSError:  # Closed since the listing.
             continue
-        with duplicate:
-            if duplicate.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) == socket.IPPROTO_TCP and (
-                duplicate.family in (socket.AF_INET, socket.AF_INET6)
+        with copy:
+            if copy.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) == socket.IPPROTO_TCP and (
+                copy.family in (socket.AF_INET, socket.AF_INET6)
             ):
-                yield fd, duplicate
+                yield fd, copy
 
 
-def _duplicate(fd: int) -> socket.socket:
+def duplicate(fd: int) -> socket.socket:
     """A duplicate stays the same socket even if its owner closes the number and another takes it."""
     copy = os.dup(fd)
     try:

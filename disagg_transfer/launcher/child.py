@@ -21,7 +21,7 @@ class Child:
         self, name: str, arguments: Sequence[str], environment: Mapping[str, str], log: IO[bytes] | None
     ) -> None:
         self.name = name
-        self.ticking = self.ready = False
+        self.ticking = self.ready = self.stopping = False
         self._news = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._news.bind("")  # the kernel picks an abstract name, which leaves no file behind
         self._error_fd = libc.memory_file("error")
@@ -41,6 +41,10 @@ class Child:
         return self._process.poll() is None
 
     @property
+    def failed(self) -> bool:
+        return bool(self._process.poll())
+
+    @property
     def ending(self) -> str:
         """Why it is no longer alive."""
         if error := os.pread(self._error_fd, os.fstat(self._error_fd).st_size, 0):
@@ -54,6 +58,7 @@ class Child:
         with contextlib.suppress(BlockingIOError):
             while news := self._news.recv(_MESSAGE_BYTES):
                 self.ticking |= b"WATCHDOG=1" in news
+                self.stopping |= b"STOPPING=1" in news
                 self.ready |= b"READY=1" in news
 
     def signal(self, number: int) -> None:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import IO, Self
 
 from disagg_transfer.config import Config, RoleConfig
-from disagg_transfer.errors import ConfigError, Unreachable
+from disagg_transfer.errors import ConfigError, DisaggError, Unreachable
 from disagg_transfer.launcher.child import Child
 from disagg_transfer.launcher.gpus import replica_names
+from disagg_transfer.service import CLOSE_SIGNAL
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,32 @@ class Pipeline:
             for child in [child for child in workers if not child.alive]:
                 workers.remove(child)
                 log.warning("worker %s is gone: %s", child.name, child.ending)
+
+    def drain(self, on_closed: Callable[[], None]) -> None:
+        """Refuses new requests, and returns once the others have their answers. Raises if any has none."""
+        controller = self._controller
+        controller.signal(CLOSE_SIGNAL)
+        while not controller.stopping:  # or it would dismiss a worker that a queued request needs
+            self._check_controller()
+            time.sleep(_POLL_S / 10)
+            controller.read_news()
+        on_closed()
+        workers = [child for children in self.workers.values() for child in children if child.alive]
+        for child in workers:
+            child.read_news()
+        # One that has not ticked yet has no work, and no handler for the signal.
+        workers = [child for child in workers if child.ticking]
+        for group in (workers, [controller]):
+            for child in group:
+                child.signal(signal.SIGTERM)
+            while any(child.alive for child in group):
+                time.sleep(_POLL_S)
+        if failed := [f"{child.name}: {child.ending}" for child in (controller, *workers) if child.failed]:
+            raise DisaggError("\n".join(failed))
+
+    @property
+    def accepts_requests(self) -> bool:
+        return bool(self._children) and self._children[0].ready
 
     def _check_controller(self) -> None:
         if not self._controller.alive:

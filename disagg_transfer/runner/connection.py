@@ -12,6 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
 from disagg_transfer.errors import DisaggError, Unreachable
 from disagg_transfer.runner.mappings import Leased, Mappings
@@ -26,6 +27,9 @@ _FROM_DAEMON = Decoder[Message](local.ToRunner)
 CANCELLED = Failure("cancelled", "the job was cancelled")
 _LONGEST_POLL_S = 86_400.0  # poll counts milliseconds in 32 bits
 _LATE_ANSWER_S = 2.0  # the daemon keeps every deadline, so one that is this late is frozen
+_LATE_PAYLOAD_S = 0.5  # for the daemon to check a payload that was there in time
+
+T = TypeVar("T")
 
 
 class Connection:
@@ -88,19 +92,45 @@ class Connection:
         self, question: Callable[[int], Message], timeout_s: float | None = None
     ) -> tuple[local.Answer, Leased | None]:
         """Raises the failure that the daemon answers with. `timeout_s` is the one in the question."""
+        if answered := self._ask(next(self._calls), question, _too_late(timeout_s)):
+            return answered
+        raise Unreachable("the daemon does not answer")
+
+    def claim(self, key: str, timeout_s: float | None, load: Callable[[Leased], T]) -> T | None:
+        """None if nothing came in time. The daemon keeps the payload unless `load` has returned it."""
         call = next(self._calls)
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s + _LATE_PAYLOAD_S
+        try:
+            answered = self._ask(call, lambda call: local.Receive(call, key, timeout_s), deadline)
+            if not answered or not answered[1]:
+                return None
+            try:
+                loaded = load(answered[1])
+            except DisaggError:  # it would fail the next caller in the same way
+                self.outlet.send(local.Claimed(call), deadline)
+                raise
+            self.outlet.send(local.Claimed(call), deadline)
+            return loaded
+        except BaseException:
+            self.outlet.send_reentrant(local.Abandon(call), deadline)
+            raise
+
+    def _ask(
+        self, call: int, question: Callable[[int], Message], deadline: float | None
+    ) -> tuple[local.Answer, Leased | None] | None:
+        """None if the daemon is silent until `deadline`."""
         self._answers[call] = None
         try:
-            self.outlet.send(question(call))
-            self._wait(lambda: self._answers[call], _too_late(timeout_s))
+            self.outlet.send(question(call), deadline)
+            self._wait(lambda: self._answers[call], deadline)
         finally:
             with self._changed:
                 answered = self._answers.pop(call)
             if answered is None:
-                self.outlet.send_reentrant(local.Abandon(call))
-        if answered is None:
-            raise Unreachable(self.why_over if self.over else "the daemon does not answer")
-        if failure := answered[0].failure:
+                self.outlet.send_reentrant(local.Abandon(call), deadline)
+        if answered is None and self.over:
+            raise Unreachable(self.why_over)
+        if answered and (failure := answered[0].failure):
             raise failure.to_error()
         return answered
 

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import time
 import weakref
 from collections import deque
 
@@ -10,6 +11,7 @@ from disagg_transfer.wire.common import Message
 from disagg_transfer.wire.local import Release
 from disagg_transfer.wire.unix import SEND_FLAGS, framed
 
+_FULL_PAUSE_S = 0.001
 _outlets: "weakref.WeakSet[Outlet]" = weakref.WeakSet()
 
 
@@ -26,36 +28,47 @@ class Outlet:
         self.forked = False
         _outlets.add(self)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, deadline: float | None = None) -> None:
+        """What has not gone by `deadline` goes with the next flush."""
         self.post(message)
-        self.flush()
+        self.flush(deadline=deadline)
 
-    def send_reentrant(self, message: Message) -> None:
+    def send_reentrant(self, message: Message, deadline: float | None = None) -> None:
         """For finalizers and signal handlers. A flush that they have interrupted takes the message along."""
         self.post(message)
-        self.flush(wait=False)
+        self.flush(wait=False, deadline=deadline)
 
-    def flush(self, wait: bool = True) -> None:
+    def flush(self, wait: bool = True, deadline: float | None = None) -> None:
         waiting = self._waiting
         # The socket is closed in a forked child, and perhaps first of all in a cycle that is being collected.
-        while waiting and self._link.fileno() >= 0 and self._sending.acquire(wait):
+        while waiting and self._link.fileno() >= 0:
+            patience_s = -1 if deadline is None or not wait else max(deadline - time.monotonic(), 0)
+            if not self._sending.acquire(wait, patience_s):
+                return
             try:
                 if not self._frame:
                     self._sent, self._frame = [], framed([waiting.popleft() for _ in range(len(waiting))])
-                self._send_frame()
+                if not self._send_frame(deadline):
+                    return
             finally:
                 self._sending.release()
 
-    def _send_frame(self) -> None:
-        """If a signal handler raises meanwhile, the next flush goes on from the same byte."""
+    def _send_frame(self, deadline: float | None) -> bool:
+        """If a signal handler raises meanwhile, or time is up, the next flush goes on from the same byte."""
         frame, sent = memoryview(self._frame), self._sent
-        try:
-            while rest := frame[sum(sent) :]:
+        flags = SEND_FLAGS if deadline is None else SEND_FLAGS | socket.MSG_DONTWAIT
+        while rest := frame[sum(sent) :]:
+            try:
                 # One call in C, because a handler could run between `send` and an assignment.
-                sent.extend(map(self._link.send, (rest,), (SEND_FLAGS,)))
-        except ConnectionError:
-            pass  # reading finds the end
+                sent.extend(map(self._link.send, (rest,), (flags,)))
+            except BlockingIOError:
+                if deadline is not None and time.monotonic() >= deadline:
+                    return False
+                time.sleep(_FULL_PAUSE_S)
+            except ConnectionError:
+                break  # reading finds the end
         self._frame = b""
+        return True
 
     def __del__(self) -> None:
         self._link.close()

@@ -1,5 +1,6 @@
 """A program's handle on its daemon: jobs come in through it, and direct transfers go both ways."""
 
+import contextlib
 import logging
 import os
 import secrets
@@ -16,6 +17,7 @@ from disagg_transfer.payload import Packer
 from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import Connection
 from disagg_transfer.runner.job import Job, failure_of
+from disagg_transfer.runner.mappings import Leased
 from disagg_transfer.runner.whereabouts import LOOK_EVERY_S, Whereabouts
 from disagg_transfer.wire import local, unix
 
@@ -122,15 +124,22 @@ class Runner:
         """The payload that was sent to this worker under `key`. Raises TimeoutError if none comes."""
         key, deadline = checked_id(key, "key"), _deadline(checked_timeout(timeout))
         connection = self._attached_for_transfer(deadline)
-        # Not bounded here as well: the daemon may check a large payload past the deadline, and hand it over.
-        _, leased = connection.call(lambda call: local.Receive(call, key, _time_left_s(deadline)))
-        if leased is None:
+
+        def load(leased: Leased) -> dict[str, Any]:
+            with contextlib.closing(leased.to_read().values(connection.settings.device)) as payload:
+                return dict(payload)
+
+        payload = connection.claim(key, _time_left_s(deadline), load)
+        if payload is None:
             raise TimeoutError(f"no payload with the key {key!r} came in time")
-        payload = leased.to_read().values(connection.settings.device)
-        try:
-            return dict(payload)
-        finally:
-            payload.close()
+        return payload
+
+    def discard(self, key: str) -> bool:
+        """Drops the payload that waits on this worker under `key`, or is arriving. False if there is none."""
+        key = checked_id(key, "key")
+        connection = self._attached_for_transfer(_deadline(self._attach_timeout_s))
+        timeout_s = connection.settings.request_timeout_s
+        return connection.call(lambda call: local.Discard(call, key), timeout_s)[0].discarded
 
     def close(self) -> None:
         """Jobs that are still open run again elsewhere. Tensors from earlier jobs stay valid."""

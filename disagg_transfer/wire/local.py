@@ -1,6 +1,6 @@
 """Messages on a daemon's Unix socket: with its runners, and with daemons that borrow its slots."""
 
-from typing import Any
+from typing import Any, Literal
 
 from disagg_transfer.wire.client import SmallValue
 from disagg_transfer.wire.common import (
@@ -129,9 +129,20 @@ class Receive(Message):
 
 
 class Abandon(Message):
-    """Nobody waits for this call any more, so it must claim no payload."""
+    """Nobody waits for this call any more, so it must neither claim nor deliver a payload."""
 
     call: Natural
+
+
+class Claimed(Message):
+    """The caller has the payload that answered this Receive. Until then, Abandon puts it back."""
+
+    call: Natural
+
+
+class Discard(Message):
+    call: Natural
+    key: Label
 
 
 class Bye(Message):
@@ -177,6 +188,7 @@ class Answer(Message):
     call: Natural
     lease: Lease | None = None
     pieces: list[bytes] = []
+    discarded: bool = False
     failure: Failure | None = None
 
 
@@ -189,13 +201,23 @@ class Close(Message):
 class Borrow(Message):
     loan: Natural
     ticket: Key
+    start_id: Natural  # of the daemon that is meant
+    to_copy: bool = False  # the loan ends as soon as the payload has been copied
+
+
+Refusal = Literal[
+    "crowded",  # too much is on loan, so ask again to copy it
+    "missing",
+    "push",  # this daemon is another, or does not share its memory
+]
 
 
 class Lent(Message):
-    """Where to read the payload. With no extents, the borrower must have it pushed instead."""
+    """Where to read the payload, or why not."""
 
     loan: Natural
     extents: list[Extent] = []
+    refusal: Refusal | None = None
 
 
 class Return(Message):
@@ -205,7 +227,7 @@ class Return(Message):
 FromRunner = (
     (Attach | LoadFailed | Bye | Take | Flushed | Release)
     | (Reserve | Pieces | Finish | Fail | Emit)
-    | (Send | Receive | Abandon)
+    | (Send | Receive | Claimed | Discard | Abandon)
 )
 ToRunner = Attached | Refused | Shared | Unshared | Batch | Cancelled | Answer | Close
 FromBorrower = Borrow | Return

@@ -25,8 +25,19 @@ class Grant(Message):
     destination: Destination
 
 
+class Knock(Message):
+    """Comes before the first Grant to a daemon. If that has the payload it answers Pushing.
+
+    So no port opens for a sender that has died, and the answer shows which address to let in.
+    """
+
+    ticket: Key
+    grant: Natural
+    reply_to: Label
+
+
 class Pushing(Message):
-    """The push is still queued or under way."""
+    """The push is still awaited, queued or under way."""
 
     grant: Natural
 
@@ -39,4 +50,4 @@ class Pushed(Message):
     reason: str = ""
 
 
-FromPeer = Grant | Pushing | Pushed
+FromPeer = Knock | Grant | Pushing | Pushed

@@ -54,6 +54,7 @@ class Register(Message):
     receive_pool_bytes: Natural
     overflow_bytes: Natural
     sample: Parcel  # a small payload that is always staged, for Probe
+    network: Label = ""  # equal for daemons that share a loopback interface
 
 
 class Counters(Record, omit_defaults=False):
@@ -99,6 +100,7 @@ class Report(Message):
     runner_pids: list[int]
     usage: Usage
     counters: Counters
+    attended: bool = False  # all its runners are there
 
 
 class Offer(Message):
@@ -170,6 +172,19 @@ class Forward(Message):
     timeout_s: Seconds
 
 
+class Landed(Message):
+    """A direct transfer has been checked, and waits for its sender's Verdict. The controller relays both."""
+
+    errand: Natural
+
+
+class Verdict(Message):
+    """Only a payload that its sender says to keep may answer a `receive`."""
+
+    errand: Natural
+    keep: bool
+
+
 class Settled(Message):
     """How a Forward, Deliver or FlushRunners ended."""
 
@@ -237,13 +252,27 @@ class StartDrain(Message):
     pass
 
 
+class Dismissed(Message):
+    """No request needs this draining worker any more."""
+
+    given_up: Natural  # requests that it had begun, and that could not be finished
+
+
+class Gone(Message):
+    """That start of a daemon is registered no longer."""
+
+    start_id: Natural
+
+
 FromWorker = (
-    (Register | Report | Offer | Rescind | Leave | Violated | Checked | Forward | Settled)
+    (Register | Report | Offer | Rescind | Leave | Violated | Checked)
+    | (Forward | Landed | Verdict | Settled)
     | (Arrived | Started | Emitted | Done | Ended)
     | (Fetch | Chunk)
 )
 ToWorker = (
-    (Registered | Refused | Stranger | Ping | StartDrain | FlushRunners | Deliver | Settled)
+    (Registered | Refused | Stranger | Ping | StartDrain | Dismissed | Gone)
+    | (FlushRunners | Deliver | Landed | Verdict | Settled)
     | (Assign | Abort | Grant | Delivered | Keep | Drop)
     | (Fetch | Chunk)
 )

@@ -115,7 +115,7 @@ class Worker:
             cores.controller.on_messages(self.name, _FROM_WORKER(frame), cores.now)
         elif context.to_peers:
             address, message = context.to_peers.pop(0)
-            cores[address].core.on_peer([message], cores.now)
+            cores[address].core.on_peer([message], self.name, cores.now)
         elif command := next((each for each in context.commands if type(each) not in self.stuck), None):
             context.commands.remove(command)
             self.core.on_completed(command.then, self._carry_out(command), cores.now)
@@ -126,6 +126,8 @@ class Worker:
     def _carry_out(self, command):
         if isinstance(command, commands.Hash):
             return checksums_of(command.span, command.sampled)
+        if isinstance(command, commands.Fill):
+            return command.work()
         for source, target, size in command.ranges:
             into = self._cores[command.destination.session]
             into.view(target)[:size] = self.view(source)[:size]

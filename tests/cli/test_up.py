@@ -1,5 +1,6 @@
 """`up`: starting, stopping, and sharing out GPUs."""
 
+import os
 import signal
 import socket
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from disagg_transfer import ConfigError
+from disagg_transfer import ConfigError, Unreachable
 from disagg_transfer.config import parse_config
 from disagg_transfer.launcher.gpus import share_gpus
 from tests.monitoring.scraping import total
@@ -62,19 +63,72 @@ def test_it_is_ready_before_runners_attach_and_sigkill_leaves_no_process(cluster
     wait_until(lambda: not survivors(cluster), "every process to end")
 
 
-def test_sigterm_finishes_the_requests_that_have_begun(cluster):
+def drain_with_six_requests(cluster):
+    """Returns once `up` drains, with the last role held on the first of them until the gate is touched."""
     process = start_up(cluster, role("first", ECHO), role("second", OBEDIENT))
     gate = cluster.folder / "gate"
-    payloads = [{"x": np.full(size, 7, np.uint8)} for size in (10, 10, 10, 10, 1 << 20, 6 << 20)]
+    payloads = [{"x": np.full(size, 7, np.uint8)} for size in (1 << 20, 10, 10, 10, 10, 6 << 20)]
     requests = [cluster.client.submit(each, params={"wait_for": str(gate)}) for each in payloads]
     wait_until(lambda: cluster.worker("first-0")["jobs_done"] == len(requests))
     process.terminate()
-    wait_until(lambda: cluster.worker("first-0")["state"] != "ready")
+    wait_until(lambda: {each["state"] for each in cluster.client.status()["workers"]} == {"draining"})
+    return process, gate, list(zip(requests, payloads, strict=True))
+
+
+def test_sigterm_refuses_new_requests_and_finishes_the_others_although_a_runner_crashes(cluster):
+    process, gate, requests = drain_with_six_requests(cluster)
+    with pytest.raises(Unreachable, match="shutting down"):
+        cluster.client.run({}, timeout=PATIENCE_S)
+    os.kill(cluster.worker("second-0")["runner_pids"][0], signal.SIGKILL)
     gate.touch()
-    for request, payload in zip(requests, payloads, strict=True):
+    for request, payload in requests:
         assert np.array_equal(request.result(PATIENCE_S)["x"], payload["x"])
     assert process.wait(PATIENCE_S) == 0
     assert survivors(cluster) == []
+
+
+def test_a_drain_that_loses_a_role_fails_its_requests_at_once_and_does_not_exit_0(cluster):
+    process, _, requests = drain_with_six_requests(cluster)
+    os.kill(cluster.worker("second-0")["pid"], signal.SIGKILL)
+    for request, _ in requests:
+        with pytest.raises(Unreachable, match="role second has no worker"):
+            request.result(PATIENCE_S)
+    assert process.wait(PATIENCE_S) == 1
+    assert "the drain gave up 6 of the requests" in cluster.log("up")
+
+
+def test_a_second_sigterm_stops_at_once_and_does_not_exit_0(cluster):
+    process, _, _ = drain_with_six_requests(cluster)
+    process.terminate()
+    assert process.wait(PATIENCE_S) == 1
+    assert survivors(cluster) == []
+
+
+ODD_PARENT = """
+import os, signal, sys
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+os.closerange(0, 3)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("command", ["up", "worker"])
+def test_nothing_depends_on_the_signals_and_streams_that_a_parent_left(cluster, command):
+    cluster.configure(role("model", ECHO))
+    flags = []
+    if command == "worker":
+        cluster.start_controller()
+        flags = ["--role", "model", "--name", "model-0"]
+    odd = [COMMAND[0], "-c", ODD_PARENT, *COMMAND, command, "-c", cluster.config_file, *flags]
+    process = cluster.spawn("odd", odd)
+    worker = cluster.wait_for_state("model-0", "ready")
+    assert {os.readlink(f"/proc/{worker['pid']}/fd/{fd}") for fd in range(3)} == {os.devnull}
+    os.kill(worker["runner_pids"][0], signal.SIGKILL)
+    assert cluster.client.run({"n": 1}, timeout=PATIENCE_S) == {"n": 1}
+    process.terminate()
+    assert process.wait(PATIENCE_S) == 0
 
 
 def test_a_role_without_a_worker_ends_it_with_the_reason(cluster):

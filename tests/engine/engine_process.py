@@ -20,6 +20,7 @@ from tests.support import cluster
 
 MIB = 1 << 20
 _PATIENCE_S = 90
+_NO_FILTER = "the kernel refuses a filter"
 _start_ids = itertools.count(1)
 wait_until = partial(cluster.wait_until, timeout_s=_PATIENCE_S)
 
@@ -89,7 +90,11 @@ class EngineProcess:
 
     def stderr(self) -> str:
         self._stderr.seek(0)
-        return self._stderr.read()
+        return "".join(line for line in self._stderr if not line.startswith(_NO_FILTER))
+
+    def can_filter(self) -> bool:
+        self._stderr.seek(0)
+        return _NO_FILTER not in self._stderr.read()
 
     def tcp_sockets(self, state: str) -> list[tuple[int, int]]:
         """The local port and the unread bytes of each of its sockets that is "listening" or "established"."""

@@ -21,7 +21,11 @@ class Server:
 
     def start(self, options: dict[str, Any]) -> tuple[str, str]:
         self._engine = Engine(**options)
-        return self._engine.session, self._engine.transport
+        session = self._engine.listen()
+        self._engine.publish()
+        hosts = [f"{network}{number}" for network in ("10.77.0.", "fd77::") for number in (1, 2, 3)]
+        self._engine.admit([options["host"], *hosts])  # its own, and those of the tests' network
+        return session, self._engine.transport
 
     def engine(self, method: str, arguments: list[Any], options: dict[str, Any]) -> Any:
         return getattr(self._engine, method)(*arguments, **options)
@@ -36,9 +40,10 @@ class Server:
         view = mmap.mmap(fd, size)
         if plain:
             address = addressof(c_char.from_buffer(view))
-            self._engine.register(address, size)
+            self._engine.add_foreign(address, size)
         else:
             address = self._engine.open_window(fd, size)
+        self._engine.expose(address, size)
         self._views[address], self._files[address] = view, fd
         if same_file_as is None:
             self.fill(address, byte)

@@ -33,7 +33,7 @@ def test_unregistering_alone_lets_late_bytes_land(engines: Engines) -> None:
     source, target = sender.open(SIZE, 7), receiver.open(SIZE, plain=True)
     freeze_mid_write(sender, receiver, source, target)
 
-    receiver.engine("unregister", target)
+    receiver.engine("conceal", target)
     receiver.call("fill", target, 0)
     sender.thaw()
 

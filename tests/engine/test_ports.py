@@ -1,17 +1,20 @@
 """Who can reach Mooncake's ports."""
 
+import socket
 import subprocess
 import sys
 
 import pytest
 
+from disagg_transfer.engine import PushError
+from disagg_transfer.engine.sockets import hang_up_on_early_callers
 from disagg_transfer.errors import ConfigError
 from tests.engine.engine_process import MIB, Engines
 from tests.support.namespaces import Host, Network
 
 
-def connects(origin: Host, address: str, port: int) -> bool:
-    program = f"import socket; socket.create_connection(({address!r}, {port}), 20)"
+def connects(origin: Host, address: str, port: int, patience_s: float = 20) -> bool:
+    program = f"import socket; socket.create_connection(({address!r}, {port}), {patience_s})"
     return (
         subprocess.run([*origin.prefix, sys.executable, "-c", program], capture_output=True).returncode == 0
     )
@@ -65,3 +68,37 @@ def test_a_cut_host_is_unreachable_until_healed(engines: Engines, network: Netwo
     assert sender.begin_write(receiver, whole).exception(timeout=30)
     there.heal()
     sender.write(receiver, whole)
+
+
+@pytest.mark.parametrize("family", ["address", "ipv6_address"])
+def test_the_filter_admits_exactly_the_named_hosts(engines: Engines, network: Network, family: str) -> None:
+    here, there = network.hosts
+    address = getattr(here, family)
+    engine = engines.start(prefix=here.prefix, host=address, data_ports=(18000, 18001))
+    if not engine.can_filter():
+        pytest.skip("this kernel lets only privileged processes filter a TCP socket")
+    others = ["10.77.0.9", "fd77::9", "fd78::2", "::ffff:10.77.0.8"]
+    engine.engine("admit", others)
+    assert not connects(there, address, 18000, patience_s=1)
+    engine.engine("admit", [*others, getattr(there, family)])
+    assert connects(there, address, 18000)
+
+
+def test_a_connection_from_before_the_confinement_is_closed() -> None:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        with socket.create_connection(("127.0.0.1", port), 60) as caller, listener.accept()[0]:
+            hang_up_on_early_callers({port: listener.fileno()})
+            assert caller.recv(1) == b""
+
+
+def test_on_tcp_only_an_exposed_range_can_be_written(engines: Engines) -> None:
+    sender, receiver = engines.start(), engines.start()
+    source, target = sender.open(MIB, 7), receiver.open(MIB)
+    sender.engine("conceal", source)
+    receiver.engine("conceal", target)
+    receiver.engine("expose", target + 4096, 100)
+    sender.write(receiver, (source, target + 4096, 100))
+    with pytest.raises(PushError):
+        sender.write(receiver, (source, target + 4096, 101))
+    assert receiver.count(target, 7) == 100

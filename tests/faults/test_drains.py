@@ -1,8 +1,12 @@
 """SIGTERM, `drain`, and roles that are left without a worker."""
 
+import os
+import signal
+
 import pytest
 
-from disagg_transfer import RequestTimedOut
+from disagg_transfer import RequestTimedOut, Unreachable
+from tests.runner.helpers import MIB, attach, noise, take_one
 from tests.support.cluster import PATIENCE_S, wait_until
 
 
@@ -61,3 +65,75 @@ def test_a_rolling_restart_under_load_fails_no_request(pipeline):
             assert cluster.processes[name].wait(PATIENCE_S) == 0
             pipeline.add(name)
             wait_until(lambda name=name: cluster.worker(name)["jobs_done"])
+
+
+def terminate(cluster, name):
+    cluster.processes[name].terminate()
+    cluster.wait_for_state(name, "draining")
+    return cluster.processes[name]
+
+
+@pytest.mark.parametrize("size", [10, MIB])
+def test_a_roles_only_worker_finishes_its_jobs_although_its_runner_crashes(pipeline, size):
+    cluster = pipeline.start().cluster
+    running = pipeline.submit(size, b="hold").reaches("b_running")
+    prefetched = pipeline.submit(size).reaches("b_transferring")
+    # First to last, as a pipeline is stopped: a's copies are needed again after the crash.
+    draining = [terminate(cluster, name) for name in ("a-0", "b-0")]
+    os.kill(running.running_in("b").pid, signal.SIGKILL)
+    for request in (running, prefetched):
+        assert len(request.succeeds("inline" if size == 10 else "tcp").runs("a")) == 1
+    assert [process.wait(PATIENCE_S) for process in draining] == [0, 0]
+
+
+def test_a_drain_that_cannot_finish_a_job_says_so_and_the_request_waits_for_the_next_worker(pipeline):
+    cluster = pipeline.start().cluster
+    request = pipeline.submit(b="hold").reaches("b_running")
+    cluster.kill("a-0")
+    cluster.wait_for_state("a-0", "gone")
+    process = terminate(cluster, "b-0")
+    os.kill(request.running_in("b").pid, signal.SIGKILL)
+    assert process.wait(PATIENCE_S) == 1
+    assert "the drain gave up 1 of the requests" in cluster.log("b-0")
+    pipeline.add("a-0", "b-0")
+    request.succeeds()
+
+
+@pytest.mark.parametrize("end", ["a second SIGTERM", "no runner comes back", "the controller is lost"])
+def test_a_drain_that_is_cut_short_does_not_exit_0(pipeline, end):
+    cluster = pipeline.start("a-0", a={"handler": None, "hang_grace": "250ms"}).cluster
+    with attach(cluster, "a-0") as runner:
+        request, job = pipeline.submit(), take_one(runner)
+        process = terminate(cluster, "a-0")
+        if end == "a second SIGTERM":
+            process.terminate()
+        elif end == "no runner comes back":
+            runner.close()
+        else:
+            cluster.kill("controller")
+            wait_until(lambda: job.cancelled)
+            job.finish()
+            cluster.start_controller()
+        assert process.wait(PATIENCE_S) == 1
+    assert "the drain gave up" in cluster.log("a-0")
+    request.request.cancel()
+
+
+def test_a_drain_keeps_an_acknowledged_payload_until_it_is_claimed(pipeline):
+    cluster = pipeline.start(a={"handler": None}, b={"handler": None}).cluster
+    with attach(cluster, "a-0") as a, attach(cluster, "b-0") as b:
+        a.send("b-0", "kept", {"x": noise(MIB)})
+        process = terminate(cluster, "b-0")
+        with pytest.raises(Unreachable, match="b-0 is draining"):
+            a.send("b-0", "too late", {})
+        assert (b.receive("kept", PATIENCE_S)["x"] == noise(MIB)).all()
+        assert process.wait(PATIENCE_S) == 0
+
+
+def test_a_drain_does_not_exit_0_if_nobody_claims_it(pipeline):
+    cluster = pipeline.start("a-0", a={"handler": None}, transfer={"unclaimed_timeout": "3s"}).cluster
+    with attach(cluster, "a-0") as runner:
+        runner.send("a-0", "forgotten", {})
+        cluster.processes["a-0"].terminate()
+        assert cluster.processes["a-0"].wait(PATIENCE_S) == 1
+    assert "the drain gave up payloads that nobody claimed" in cluster.log("a-0")

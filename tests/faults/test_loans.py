@@ -96,8 +96,10 @@ def test_a_child_that_the_borrowing_runner_forked_does_not_prolong_the_loan(pipe
 
 
 def test_past_half_a_pool_payloads_are_copied_until_loans_end(shared):
-    for path in ("same_host", "same_host", "tcp"):
-        shared.submit(3 * MIB, b="keep").succeeds(path)
+    for _ in range(3):
+        shared.submit(3 * MIB, b="keep").succeeds("same_host")
+    shared.wait_for("b-0", "receive_used_bytes", lambda used: 3 * MIB < used < 4 * MIB)
+    shared.wait_for("a-0", "lent_bytes", lambda lent: 6 * MIB < lent < 7 * MIB)
     shared.client.flush()
     shared.wait_for("a-0", "lent_bytes", lambda lent: lent == 0)
     shared.submit(3 * MIB).succeeds("same_host")

@@ -107,13 +107,56 @@ def test_a_send_that_cannot_work_says_why(pair, arguments, error, message):
         pair[0].send(*arguments)
 
 
-def test_a_send_to_a_frozen_worker_times_out(module_cluster, pair):
-    module_cluster.freeze("b-0")
-    try:
-        with pytest.raises(RequestTimedOut):
-            pair[0].send("b-0", "late", {"x": noise(MIB)}, timeout=0.3)
-    finally:
-        module_cluster.thaw("b-0")
+@pytest.mark.parametrize("size", [10, MIB])
+@pytest.mark.parametrize("frozen", ["b-0", "controller"])
+def test_a_send_that_timed_out_never_arrives_and_a_retry_replaces_it(module_cluster, pair, frozen, size):
+    a, b = pair
+    receiving = in_background(b.receive, "late")
+    with module_cluster.frozen(frozen), pytest.raises(RequestTimedOut):
+        a.send("b-0", "late", {"x": noise(size, 1)}, timeout=0.3)
+    a.send("b-0", "late", {"x": noise(size, 2)})
+    assert (receiving.result(PATIENCE_S)["x"] == noise(size, 2)).all()
+    del receiving
+    assert not b.discard("late")
+
+
+def test_nor_does_one_that_was_interrupted(module_cluster, pair):
+    a, b = pair
+    with module_cluster.frozen("b-0"), interrupted():
+        a.send("b-0", "interrupted", {"n": 1})
+    a.send("b-0", "interrupted", {"n": 2})
+    assert b.receive("interrupted", 0) == {"n": 2}
+
+
+def test_a_discarded_payload_frees_its_slot_and_its_key(pair):
+    a, b = pair
+    a.send("b-0", "unwanted", {"x": noise(MIB)})
+    assert (a.discard("unwanted"), b.discard("unwanted"), b.discard("unwanted")) == (False, True, False)
+    a.send("b-0", "unwanted", {"n": 2})
+    assert b.receive("unwanted", 0) == {"n": 2}
+
+
+@pytest.mark.parametrize("end", ["interrupt", "timeout"])
+def test_a_receive_that_ends_before_its_answer_comes_loses_nothing(module_cluster, pair, end):
+    a, b = pair
+    a.send("b-0", "waiting", {"x": noise(MIB)})
+    with module_cluster.frozen("b-0"), interrupted() if end == "interrupt" else pytest.raises(TimeoutError):
+        b.receive("waiting", None if end == "interrupt" else 0.1)
+    assert (b.receive("waiting", PATIENCE_S)["x"] == noise(MIB)).all()
+
+
+def test_a_receive_times_out_behind_a_thread_that_a_frozen_daemon_blocks(module_cluster, pair):
+    a, b = pair
+    with module_cluster.frozen("a-0"):
+        sends = [
+            in_background(a.send, "b-0", f"k{n}", {"x": bytes(60_000)}) for n in range(16)
+        ]  # a full socket
+        for _ in range(2):
+            with pytest.raises(TimeoutError):
+                a.receive("none", 0.1)
+    for n, send in enumerate(sends):
+        send.result(PATIENCE_S)
+        assert b.discard(f"k{n}")
 
 
 def test_a_borrowed_payload_that_nobody_claims_expires(cluster):

@@ -10,6 +10,8 @@ def check(daemon):
     assert 0 <= core.overflow.used_bytes <= daemon.role.overflow_bytes
     for pool in (core.send_pool, core.receive_pool):
         assert pool.audit() is None
+    granted = {grant.window + grant.slot.offset for grant in core.grants.open.values() if grant.window}
+    assert daemon.memory.exposed.keys() == granted, "peers can reach other than what is granted"
     in_use = [
         *(slot for staged in core.stage.payloads.values() for slot in staged.slots),
         *(slot for held in core.leases.held.values() for slot in held.slots),
@@ -30,7 +32,7 @@ def check_empty(daemon):
         "arrivals": core.inbound.under_way or core.inbound.waiting or core.context.hashing,
         "pushes": core.pushes.running or core.stage.payloads,
         "leases": core.leases.held or core.lending.loans,
-        "direct transfers": core.direct.sends or core.direct.deliveries or core.direct.receives,
+        "direct transfers": core.sends.open or core.deliveries.open or core.deliveries.receives,
         "waiters": core.send_pool.line or core.receive_pool.line or core.outputs.jobless,
     }
     assert not [name for name, left in leftovers.items() if left], f"{daemon.name} leaked: {leftovers}"

@@ -27,7 +27,7 @@ class Daemon(Process):
         layout = Layout.of(config, role)
         sizes = {send: layout.send_bytes, receive: layout.receive_bytes}
         windows = {segment: memory.allocate(segment, size) for segment, size in sizes.items()}
-        identity = Origin(name, self.start_id, name, name), self.start_id, "tcp", name
+        identity = Origin(name, self.start_id, name, name), self.start_id, "tcp", ""
         context = Context(config, role, *identity, world.random, send, receive, memory.segments, windows)
         context.now, context.hash_in_place_bytes = world.now, 50_000
         self.core = DaemonCore(context)
@@ -38,6 +38,7 @@ class Daemon(Process):
         self._executors = {
             commands.Hash: memory.hash,
             commands.Fill: memory.fill,
+            commands.StartEngine: memory.start_engine,
             commands.Write: memory.write,
             commands.OpenSegment: memory.open_segment,
             commands.CloseSegment: memory.close_segment,
@@ -56,6 +57,8 @@ class Daemon(Process):
     def step(self, event, *arguments):
         core, context = self.core, self.core.context
         event(*arguments, self.world.now)
+        while context.access:
+            self.memory.change_access(context.access.pop(0))
         if context.to_controller:
             self._connection.send(*context.to_controller)
             context.to_controller.clear()
@@ -92,7 +95,7 @@ class Daemon(Process):
 
     def terminate(self):
         self.terminating = True
-        self.do(self.step, self.core.drain)
+        self.do(self.step, self.core.terminate)
 
     def kill(self):
         if self.alive:
@@ -137,7 +140,9 @@ class Daemon(Process):
     def _send_to_peer(self, address, message):
         peer = self.world.daemons[address]
         if peer not in self._peers:
-            self._peers[peer] = Channel(self, peer, FROM_PEER, lambda got: peer.step(peer.core.on_peer, got))
+            self._peers[peer] = Channel(
+                self, peer, FROM_PEER, lambda got: peer.step(peer.core.on_peer, got, self.name)
+            )
         if not self.world.fault(0.02):
             self._peers[peer].send(message)
 

@@ -1,6 +1,7 @@
 """A daemon's segments, and one-sided writes between them that can fail and land long afterwards."""
 
 from disagg_transfer.canary.checksums import checksums_of
+from disagg_transfer.daemon import commands
 
 
 class Segment:
@@ -19,6 +20,9 @@ class Memory:
         self._daemon, self._world = daemon, daemon.world
         self.segments = {}
         self.windows = {}  # segment ids by address
+        self.exposed = {}  # sizes by address
+        self.admitted = frozenset()
+        self.listening = False
 
     def allocate(self, segment, size):
         self.segments[segment] = self._world.segments[segment] = Segment(size)
@@ -29,6 +33,23 @@ class Memory:
 
     def fill(self, command):
         self._later(command.then, command.work)
+
+    def start_engine(self, command):
+        def start():
+            self.listening = not self._world.fault(0.1)
+            return (self._daemon.name, "") if self.listening else ("", "no free port")
+
+        self._later(command.then, start)
+
+    def change_access(self, change):
+        match change:
+            case commands.Expose(address, size):
+                assert self.listening and address not in self.exposed
+                self.exposed[address] = size
+            case commands.Conceal(address):
+                del self.exposed[address]
+            case commands.Admit(hosts):
+                self.admitted = hosts
 
     def open_segment(self, command):
         if self._world.fault(0.02):
@@ -53,7 +74,15 @@ class Memory:
     def write(self, command):
         world = self._world
         target = world.daemons[command.destination.session]
-        if not target.alive or target.start_id != command.destination.start_id or world.fault(0.02):
+        assert self.listening
+        shut_out = self._daemon.name not in target.memory.admitted
+        shut_out |= target.memory.exposed.get(command.destination.address, 0) < command.destination.size
+        if (
+            shut_out
+            or not target.alive
+            or target.start_id != command.destination.start_id
+            or world.fault(0.02)
+        ):
             self._later(command.then, lambda: ("not_started", "refused"))
             return
         sources = [(*self._locate(local), remote, size) for local, remote, size in command.ranges]

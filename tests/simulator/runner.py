@@ -149,6 +149,7 @@ class Runner(Process):
     def _receive(self, key):
         answer = yield lambda call: local.Receive(call, key, 3.0)
         if answer.lease:
+            self._outlet.send((local.Abandon if self.world.chance(0.2) else local.Claimed)(answer.call))
             self.after(self.world.random.uniform(0, 1), self._read(answer.lease, key, "direct"))
 
     def _write(self, leases, data):

@@ -128,6 +128,15 @@ class Cluster:
     def thaw(self, name):
         self.processes[name].send_signal(signal.SIGCONT)
 
+    @contextlib.contextmanager
+    def frozen(self, name):
+        self.freeze(name)
+        os.waitid(os.P_PID, self.processes[name].pid, os.WSTOPPED)
+        try:
+            yield
+        finally:
+            self.thaw(name)
+
     def log(self, name):
         return (self.folder / f"{name}.log").read_text(errors="replace")
 
