@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.handoff import footprint, goals, profile, report, saturation
 from benchmarks.handoff.contender import RATE_BYTES
 from benchmarks.handoff.isolation import restart_with_only_loopback
-from benchmarks.handoff.lineup import LINEUP, heats
+from benchmarks.handoff.lineup import LINEUP, heats, with_twins
 from benchmarks.handoff.race import Race, progress
 from benchmarks.handoff.turns import ContenderError
 from disagg_transfer.config import values
@@ -51,6 +51,7 @@ def parse_flags() -> argparse.Namespace:
     add = parser.add_argument
     add("--parts", type=some_of(PARTS), default=",".join(PARTS), help="what to measure")
     add("--contenders", type=some_of(LINEUP), default=",".join(LINEUP), help="for latency and rate")
+    add("--against", metavar="COMMIT", help="also time our contenders as they were at that commit")
     add("--sizes", type=sizes, default="4KiB,1MiB,16MiB,64MiB,256MiB", help="for latency and footprint")
     add("--rounds", type=count, default=5, help="turns of each contender at each size")
     add("--turn", type=seconds, default=0.4, help="seconds that a turn is timed for")
@@ -60,6 +61,8 @@ def parse_flags() -> argparse.Namespace:
     flags = parser.parse_args()
     if flags.chart and "latency" not in flags.parts:
         parser.error("--chart needs the part `latency`")
+    if flags.against:
+        flags.contenders = with_twins(flags.contenders, flags.against)
     return flags
 
 

@@ -1,7 +1,7 @@
 """The contenders, by the names that `--contenders` takes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from disagg_transfer.limits import GIB, MIB
@@ -14,6 +14,7 @@ class Entry:
     options: dict[str, Any] = field(default_factory=dict)
     largest_bytes: int = 4 * GIB
     has_rate: bool = True  # is also timed with many requests in flight
+    commit: str = ""  # whose code it runs, if not the working tree's
 
 
 def _ours(label: str, **options: Any) -> Entry:
@@ -47,7 +48,18 @@ _HEATS = (
 )
 
 
+def with_twins(names: Sequence[str], commit: str) -> list[str]:
+    """Puts after each of ours the same contender as it was at that commit."""
+    paired = []
+    for name in names:
+        paired.append(name)
+        if (entry := LINEUP[name]).maker == "ours:Ours":
+            paired.append(twin := f"{name}@{commit}")
+            LINEUP[twin] = replace(entry, label=f"{entry.label}, at {commit}", commit=commit)
+    return paired
+
+
 def heats(names: Sequence[str]) -> list[Sequence[str]]:
     if len(names) <= len(_HEATS[0]):
         return [names]
-    return [[name for name in heat if name in names] for heat in _HEATS]
+    return [[name for name in names if name.partition("@")[0] in heat] for heat in _HEATS]

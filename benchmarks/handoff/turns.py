@@ -5,6 +5,8 @@ import importlib
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -33,7 +35,8 @@ class Player:
         self._log = Path(self._folder.name, "log")
         self._log.touch()
         self._pipe, far_end = multiprocessing.Pipe()
-        self._process = spawn(_serve, entry, largest_bytes, self._log, far_end)
+        with _importing_from(entry.commit, Path(self._folder.name)):
+            self._process = spawn(_serve, entry, largest_bytes, self._log, far_end)
         far_end.close()
         self.pids: list[int] = []
 
@@ -76,6 +79,19 @@ class Player:
         for pid in self.pids:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
+
+
+@contextlib.contextmanager
+def _importing_from(commit: str, folder: Path) -> Iterator[None]:
+    """A process that is spawned meanwhile runs that commit's code, if one is named."""
+    with contextlib.ExitStack() as stack:
+        if commit:
+            archive = subprocess.check_output(["git", "archive", commit])
+            subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+            stack.enter_context(contextlib.chdir(folder))
+            sys.path.insert(0, str(folder))
+            stack.callback(sys.path.remove, str(folder))
+        yield
 
 
 def _serve(entry: Entry, largest_bytes: int, log: Path, pipe: Connection) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from disagg_transfer.errors import PayloadError
 from disagg_transfer.limits import NESTING_DEPTH, SMALL_VALUE_BYTES
-from disagg_transfer.payload import Packer, Pages, Shard, ordinary_empty, pack_value, size_of, view_as
+from disagg_transfer.payload import Packer, Pages, Shard, ordinary_zeros, pack_value, size_of, view_as
 
 
 def without_storage():
@@ -102,7 +102,7 @@ def test_a_target_of_the_wrong_size_is_left_alone():
     assert not any(slot)
 
 
-@pytest.mark.parametrize("function", [size_of, ordinary_empty, lambda *rest: view_as(bytearray(64), *rest)])
+@pytest.mark.parametrize("function", [size_of, ordinary_zeros, lambda *rest: view_as(bytearray(64), *rest)])
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [((-1,), torch.int8), ((1.5,), np.int8), ((1,), object), ((1,), torch.qint8), ((1,), "no")],
