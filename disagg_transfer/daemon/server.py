@@ -81,7 +81,9 @@ class DaemonServer:
                     self._network.controller.send(Leave())
                     self._network.controller.flush()
                 if self._supervisor:
-                    await self._supervisor.stop(_RUNNER_EXIT_S if self.core.state == "drained" else 0)
+                    # A runner that has never loaded has not heard of the drain, and has nothing to finish.
+                    in_order = self.core.state == "drained" and self._was_ready
+                    await self._supervisor.stop(_RUNNER_EXIT_S if in_order else 0)
                 for link in self._links.values():
                     link.close()
         log.info("unregistered the pools and stopped")
