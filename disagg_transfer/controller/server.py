@@ -45,6 +45,7 @@ class ControllerServer:
                 Decoder(FromClient | FromWorker),
                 keys=keys,
                 admit_clients=True,
+                admit_other_users=self._config.security.insecure,
                 on_messages=self._on_messages,
                 on_bad_message=self._on_bad_message,
                 on_gone=self._on_gone,

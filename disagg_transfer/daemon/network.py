@@ -36,6 +36,7 @@ class Network:
         controller_address: str,
         keys: Keys | None,
         *,
+        admit_other_users: bool,
         on_new_connection: Callable[[], None],
         on_controller: Callable[[list[Message]], None],
         on_peer: Callable[[list[Message], str], None],  # told the address that they came from
@@ -54,6 +55,7 @@ class Network:
             _FROM_PEER,
             keys=keys,
             admit_clients=False,
+            admit_other_users=admit_other_users,
             on_messages=lambda peer, messages: on_peer(messages, peer.host),
             on_bad_message=lambda peer, error: on_bad_message(error),
         )

@@ -132,6 +132,7 @@ class DaemonServer:
             join_address(host, options.control_port),
             config.controller.address,
             keys,
+            admit_other_users=config.security.insecure,
             on_new_connection=self._on_new_connection,
             on_controller=lambda messages: self._step(self.core.on_controller, messages),
             on_peer=lambda messages, host: self._step(self.core.on_peer, messages, host),

@@ -10,16 +10,17 @@ import logging
 import uuid
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import zmq
 import zmq.backend
-from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils.monitor import parse_monitor_message
 
 from disagg_transfer.errors import ConfigError, ProtocolError
 from disagg_transfer.limits import FRAME_BYTES, MIB
-from disagg_transfer.wire.common import Decoder, Message, encode, frame_of
+from disagg_transfer.wire.common import Decoder, Message, Refused, encode, frame_of
+from disagg_transfer.wire.gates import Gate, KeyGate, OwnerGate
+from disagg_transfer.wire.gates import Peer as Peer
 from disagg_transfer.wire.keys import Keys
 
 log = logging.getLogger(__name__)
@@ -34,14 +35,6 @@ _DEAD_LINK_S = 10
 _get, _send, _receive = zmq.backend.Socket.get, zmq.backend.Socket.send, zmq.backend.Socket.recv
 _EVENTS, _READABLE, _WRITABLE = zmq.EVENTS, int(zmq.POLLIN), int(zmq.POLLOUT)
 _NOW, _NOW_MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-
-
-class Peer(NamedTuple):
-    """One connection to a Listener. `trusted` is false for a client's key."""
-
-    route: bytes
-    trusted: bool = True
-    host: str = ""  # the IP address that it comes from
 
 
 class _Backlog:
@@ -126,32 +119,24 @@ class _Socket:
         """Sends what it can. True if the socket must be asked for its events again."""
         raise NotImplementedError
 
-    def _frame(self) -> zmq.Frame:
-        frame = _receive(self._socket, _NOW, False)
-        if frame.more:
-            while frame.more:
-                frame = _receive(self._socket, _NOW, False)
-            raise ProtocolError("malformed message: it has more than one frame")
-        if len(frame) > FRAME_BYTES:
-            raise ProtocolError(f"oversized message: {len(frame)} bytes, and the limit is {FRAME_BYTES}")
+    def _next_frame(self) -> zmq.Frame:
+        """The first of a message, whose others are dropped."""
+        frame = last = _receive(self._socket, _NOW, False)
+        while last.more:
+            last = _receive(self._socket, _NOW, False)
         return frame
 
 
-class _Gate(ThreadAuthenticator):
-    """Lets in the given public keys, each as its own user id."""
-
-    def __init__(self, context: zmq.Context[Any], allowed: set[str]) -> None:
-        super().__init__(context, log=log.getChild("gate"))
-        self._public_keys = allowed
-        self.start()
-        self.configure_curve_callback(credentials_provider=self)
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        return key.decode() in self._public_keys
+def _contents(frame: zmq.Frame) -> memoryview:
+    if frame.more:
+        raise ProtocolError("malformed message: it has more than one frame")
+    if len(frame) > FRAME_BYTES:
+        raise ProtocolError(f"oversized message: {len(frame)} bytes, and the limit is {FRAME_BYTES}")
+    return frame.buffer
 
 
 class Listener(_Socket, Generic[M]):
-    """A ROUTER. With keys, it must be the only Listener of its context."""
+    """A ROUTER, and the only Listener of its context."""
 
     def __init__(
         self,
@@ -160,21 +145,21 @@ class Listener(_Socket, Generic[M]):
         decoder: Decoder[M],
         *,
         keys: Keys | None,
-        admit_clients: bool,
+        admit_clients: bool,  # with keys
+        admit_other_users: bool,  # without
         on_messages: Callable[[Peer, list[M]], None],
         on_bad_message: Callable[[Peer, ProtocolError], None],
         on_gone: Callable[[Peer], None] = lambda peer: None,
     ) -> None:
         super().__init__(context, zmq.ROUTER, address)
-        self._decode, self._keys = decoder, keys
+        self._decode = decoder
         self._on_messages, self._on_bad_message, self._on_gone = on_messages, on_bad_message, on_gone
         self._backlogs: dict[Peer, _Backlog] = {}
-        self._gate: _Gate | None = None
         self._socket.router_mandatory = True
         if keys is not None:
-            self._gate = _Gate(context, {keys.service, *(keys.clients if admit_clients else ())})
-            self._socket.curve_secretkey = keys.secret.encode()
-            self._socket.curve_server = True
+            self._gate: Gate = KeyGate(self._socket, keys, admit_clients)
+        else:
+            self._gate = Gate(self._socket) if admit_other_users else OwnerGate(self._socket)
         try:
             self._socket.bind(address)
         except zmq.ZMQError as error:
@@ -205,20 +190,22 @@ class Listener(_Socket, Generic[M]):
         self._backlogs.pop(peer, None)
 
     def close(self, linger_ms: int = 0) -> None:
+        if not self._closed:
+            self._socket.monitor(None, 0)  # or ZMQ's thread would wait for ever to report to a closed gate
         super().close(linger_ms)
-        if self._gate is not None:
-            self._gate.stop()
-            self._gate = None
+        self._gate.close()
 
     def _read(self) -> None:
         route = _receive(self._socket, _NOW)
-        peer = Peer(route, self._keys is None)
+        frame = self._next_frame()
+        # Asked of every frame, because a peer may choose the route of one that has left.
+        peer = self._gate.peer(route, frame)
+        if refusal := self._gate.refusal(peer):
+            if peer not in self._backlogs:  # one that never reads must not fill memory
+                self.send(peer, Refused(refusal))
+            return
         try:
-            frame = self._frame()
-            # Asked of every frame, because a peer may choose the route of one that has left.
-            trusted = self._keys is None or frame.get("User-Id") == self._keys.service
-            peer = Peer(route, trusted, cast(str, frame.get("Peer-Address")))
-            messages = self._decode(frame.buffer)
+            messages = self._decode(_contents(frame))
         except ProtocolError as error:
             self._on_bad_message(peer, error)
         else:
@@ -246,6 +233,9 @@ class Listener(_Socket, Generic[M]):
 
     def _send_frame(self, peer: Peer, backlog: _Backlog) -> None:
         _send(self._socket, peer.route, _NOW_MORE)
+        if self._gate.has_left(peer):  # asked only now that ZMQ has chosen the connection
+            _send(self._socket, frame_of([]), _NOW)
+            raise zmq.ZMQError(zmq.EHOSTUNREACH)
         _send(self._socket, backlog.pop_frame(), _NOW, False)
 
 
@@ -321,7 +311,7 @@ class Dialer(_Socket, Generic[M]):
 
     def _read(self) -> None:
         try:
-            messages = self._decode(self._frame().buffer)
+            messages = self._decode(_contents(self._next_frame()))
         except ProtocolError as error:
             # A message is missing, so the connection's state can no longer be trusted.
             log.warning("%s", error)

@@ -1,0 +1,169 @@
+"""Who may talk to a Listener: anyone, the holders of keys, or its own user and root.
+
+ZMQ holds each handshake until the gate has answered it (the ZAP protocol), and then marks every frame of
+that connection with the user id from the answer. A peer can choose its route, but not that mark.
+"""
+
+import asyncio
+import os
+import uuid
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import parse_monitor_message
+
+from disagg_transfer.wire.keys import Keys
+from disagg_transfer.wire.owners import owner_of_far_end
+
+OTHER_USERS_REFUSAL = (
+    "a pipeline without keys admits only the user that runs it, and root. To let others in, run "
+    "`disagg-transfer keygen` and set `key_file` under [security], or set `insecure = true` there"
+)
+
+
+class Peer(NamedTuple):
+    """One connection to a Listener. `trusted` is false for a client's key, and for another user."""
+
+    route: bytes
+    trusted: bool = True
+    host: str = ""  # the IP address that it comes from
+    descriptor: int = -1  # these two tell apart connections that had the same route
+    handshake: int = 0
+
+
+class Gate:
+    """Lets anyone in."""
+
+    def __init__(self, listening: zmq.Socket[bytes]) -> None:
+        listening.zap_domain = b"control"
+        self._loop = asyncio.get_running_loop()
+        self._sockets: list[zmq.Socket[bytes]] = []
+        self._handshakes = self._open(listening.context, zmq.REP, self._answer_handshakes)
+        self._handshakes.bind("inproc://zeromq.zap.01")
+
+    def peer(self, route: bytes, frame: zmq.Frame) -> Peer:
+        return Peer(route, True, _mark(frame, "Peer-Address"))
+
+    def refusal(self, peer: Peer) -> str | None:
+        """Why a peer that got through the handshake is not to be heard."""
+        return None
+
+    def has_left(self, peer: Peer) -> bool:
+        """True if the peer's route may now lead to somebody else."""
+        return False
+
+    def close(self) -> None:
+        while self._sockets:
+            socket = self._sockets.pop()
+            self._loop.remove_reader(cast(int, socket.fd))
+            socket.close(0)
+
+    def _user_id(self, credentials: list[bytes]) -> str | None:
+        """None fails the handshake."""
+        return ""
+
+    def _open(self, context: zmq.Context[Any], kind: int, read: Callable[[], None]) -> zmq.Socket[bytes]:
+        socket: zmq.Socket[bytes] = context.socket(kind)
+        socket.rcvhwm = 0  # ZMQ's own thread sends to it, and must never wait
+        self._sockets.append(socket)
+        self._loop.add_reader(cast(int, socket.fd), read)
+        self._loop.call_soon(read)
+        return socket
+
+    def _answer_handshakes(self) -> None:
+        while _is_readable(self._handshakes):
+            version, number, _domain, _address, _route, _mechanism, *credentials = (
+                self._handshakes.recv_multipart()
+            )
+            user_id = self._user_id(credentials)
+            status = b"400" if user_id is None else b"200"
+            self._handshakes.send_multipart([version, number, status, b"", (user_id or "").encode(), b""])
+
+
+class KeyGate(Gate):
+    """A connection's user id is its public key."""
+
+    def __init__(self, listening: zmq.Socket[bytes], keys: Keys, admit_clients: bool) -> None:
+        super().__init__(listening)
+        self._service = keys.service
+        self._admitted = {keys.service, *(keys.clients if admit_clients else ())}
+        listening.curve_secretkey = keys.secret.encode()
+        listening.curve_server = True
+
+    def peer(self, route: bytes, frame: zmq.Frame) -> Peer:
+        return Peer(route, _mark(frame, "User-Id") == self._service, _mark(frame, "Peer-Address"))
+
+    def _user_id(self, credentials: list[bytes]) -> str | None:
+        key: str = z85.encode(credentials[0]).decode()
+        return key if key in self._admitted else None
+
+
+class OwnerGate(Gate):
+    """Asks the kernel who owns each connection, once, while its handshake waits.
+
+    Another user's handshake succeeds, so that it can be told why it is refused. A handshake does not say
+    which descriptor it is on, and a frame does. So a user id is the handshake's number, followed by the
+    descriptors that strangers held at that moment. The frame's own connection was open then, and ZMQ
+    (with one I/O thread) had reported it, so this is right even once its descriptor has been reused.
+    """
+
+    def __init__(self, listening: zmq.Socket[bytes]) -> None:
+        super().__init__(listening)
+        self._users = {0, os.geteuid()}
+        self._handshakes_answered = 0
+        self._first_handshakes: dict[int, int] = {}  # by open descriptor: the lowest number that it can get
+        self._strangers: set[int] = set()
+        self._peers: dict[str, Peer] = {}  # a cache, by user id
+        address = f"inproc://{uuid.uuid4()}"
+        listening.monitor(address, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._monitor = self._open(listening.context, zmq.PAIR, self._follow_connections)
+        self._monitor.connect(address)
+
+    def peer(self, route: bytes, frame: zmq.Frame) -> Peer:
+        user_id = _mark(frame, "User-Id")
+        if user_id not in self._peers:
+            handshake, *strangers = user_id.split()
+            descriptor = _mark(frame, "__fd")  # what ZMQ_SRCFD reads
+            trusted, host = bool(descriptor) and descriptor not in strangers, _mark(frame, "Peer-Address")
+            self._peers[user_id] = Peer(route, trusted, host, int(descriptor or -1), int(handshake))
+        return self._peers[user_id]
+
+    def refusal(self, peer: Peer) -> str | None:
+        return None if peer.trusted else OTHER_USERS_REFUSAL
+
+    def has_left(self, peer: Peer) -> bool:
+        if self._strangers:  # only then does it matter that the news is fresh
+            self._follow_connections()
+        first = self._first_handshakes.get(peer.descriptor)
+        return first is None or peer.handshake < first
+
+    def _user_id(self, credentials: list[bytes]) -> str:
+        self._follow_connections()
+        self._handshakes_answered += 1
+        return " ".join(map(str, (self._handshakes_answered, *self._strangers)))
+
+    def _follow_connections(self) -> None:
+        while _is_readable(self._monitor):
+            news = parse_monitor_message(self._monitor.recv_multipart())
+            descriptor = news["value"]
+            self._first_handshakes.pop(descriptor, None)
+            self._strangers.discard(descriptor)
+            if news["event"] == zmq.EVENT_ACCEPTED:
+                self._first_handshakes[descriptor] = self._handshakes_answered + 1
+                if owner_of_far_end(descriptor) not in self._users:
+                    self._strangers.add(descriptor)
+            else:
+                self._peers.clear()
+
+
+def _mark(frame: zmq.Frame, name: str) -> str:
+    try:
+        return cast(str, frame.get(name))
+    except zmq.ZMQError:  # the connection was reset before ZMQ could look at it
+        return ""
+
+
+def _is_readable(socket: zmq.Socket[bytes]) -> bool:
+    return not socket.closed and bool(cast(int, socket.get(zmq.EVENTS)) & zmq.POLLIN)

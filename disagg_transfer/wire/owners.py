@@ -1,0 +1,88 @@
+"""Asks the kernel which user holds the other end of a TCP connection within this host."""
+
+import contextlib
+import ipaddress
+import socket
+import struct
+from typing import NamedTuple
+
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
+_LOOPBACK_INTERFACE = 1  # in every network namespace
+_ESTABLISHED = 1
+_ANY = 0xFFFFFFFF
+_REQUEST = struct.Struct("=IHH8xBB2xI2s2s16s16sIII")  # nlmsghdr, inet_diag_req_v2
+_ANSWER = struct.Struct("=17xB62xII")  # of nlmsghdr and inet_diag_msg: the state, user and inode
+
+
+class _End(NamedTuple):
+    address: bytes
+    port: int
+
+
+class _Entry(NamedTuple):
+    state: int
+    user: int
+    inode: int
+
+
+def owner_of_far_end(descriptor: int) -> int | None:
+    """None unless the connection is open at both ends, and both are on this host."""
+    try:
+        near, far = ends = _ends(descriptor)
+        entry = _ask_netlink(far, near) or _search_proc(far, near)
+        # After a reset, another connection could have taken these addresses.
+        still_open = _ends(descriptor) == ends
+    except OSError:
+        return None
+    # The kernel reports a socket that its process has closed as root's.
+    return entry.user if still_open and entry and entry.state == _ESTABLISHED and entry.inode else None
+
+
+def _ends(descriptor: int) -> tuple[_End, _End]:
+    borrowed = socket.socket(fileno=descriptor)
+    try:
+        if borrowed.family not in (socket.AF_INET, socket.AF_INET6):
+            raise OSError("the descriptor has been reused")
+        return _end(*borrowed.getsockname()[:2]), _end(*borrowed.getpeername()[:2])
+    finally:
+        borrowed.detach()
+
+
+def _end(host: str | bytes, port: int) -> _End:
+    address = ipaddress.ip_address(host)
+    return _End((getattr(address, "ipv4_mapped", None) or address).packed, port)
+
+
+def _ask_netlink(local: _End, remote: _End) -> _Entry | None:
+    family = socket.AF_INET if len(local.address) == 4 else socket.AF_INET6
+    request = _REQUEST.pack(
+        *(_REQUEST.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, family, socket.IPPROTO_TCP, _ANY),
+        *(local.port.to_bytes(2), remote.port.to_bytes(2), local.address, remote.address),
+        *(_LOOPBACK_INTERFACE, _ANY, _ANY),
+    )
+    with (
+        contextlib.suppress(OSError),
+        socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel,
+    ):
+        kernel.send(request)
+        answer = kernel.recv(4096, socket.MSG_DONTWAIT)  # the kernel answers within `send`
+        if struct.unpack_from("=4xH", answer)[0] == _SOCK_DIAG_BY_FAMILY:
+            return _Entry(*_ANSWER.unpack_from(answer))
+    return None
+
+
+def _search_proc(local: _End, remote: _End) -> _Entry | None:
+    """Slow, but sandboxes and small kernels lack the netlink call."""
+    ports = f":{local.port:04X} "
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with open(table) as lines:
+            for fields in (line.split() for line in lines if ports in line):
+                if (_parse_end(fields[1]), _parse_end(fields[2])) == (local, remote):
+                    return _Entry(int(fields[3], 16), int(fields[7]), int(fields[9]))
+    return None
+
+
+def _parse_end(text: str) -> _End:
+    address, port = text.split(":")
+    words = struct.iter_unpack(">I", bytes.fromhex(address))
+    return _end(b"".join(struct.pack("=I", word) for (word,) in words), int(port, 16))

@@ -1,0 +1,23 @@
+"""The released commit, from git history."""
+
+import io
+import subprocess
+import tarfile
+
+from tests.support.cluster import ROOT
+from tests.support.prerequisites import find_tool, unavailable
+
+COMMIT = "fbc6d5f6849439d355578d9453f2bbb2890c6670"
+
+
+def unpack_release(folder):
+    """Returns `folder`, from which a Python that is started there imports the released package."""
+    command = [find_tool("git"), "-C", ROOT, "archive", COMMIT, "disagg_transfer"]
+    archive = subprocess.run(command, capture_output=True)
+    if archive.returncode:
+        unavailable(f"the release is not in this checkout's history: {archive.stderr.decode().strip()}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        for member in filter(tarfile.TarInfo.isfile, files):
+            (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / member.name).write_bytes(files.extractfile(member).read())
+    return folder
