@@ -12,13 +12,14 @@ from disagg_transfer.errors import (
     RequestCancelled,
     RequestFailed,
     RequestTimedOut,
+    Restarted,
     Unreachable,
 )
 
 if TYPE_CHECKING:
     from disagg_transfer.client.asynchronous import AsyncClient, AsyncRequest
     from disagg_transfer.client.blocking import Client, Request
-    from disagg_transfer.client.submission import Event
+    from disagg_transfer.client.events import Event
     from disagg_transfer.payload.markers import Pages, Shard
     from disagg_transfer.runner.job import Job
     from disagg_transfer.runner.runner import Runner
@@ -29,7 +30,7 @@ else:
         "AsyncRequest": "client.asynchronous",
         "Client": "client.blocking",
         "Request": "client.blocking",
-        "Event": "client.submission",
+        "Event": "client.events",
         "Pages": "payload.markers",
         "Shard": "payload.markers",
         "Job": "runner.job",
@@ -61,6 +62,7 @@ __all__ = [
     "RequestCancelled",
     "RequestFailed",
     "RequestTimedOut",
+    "Restarted",
     "Runner",
     "Shard",
     "Unreachable",

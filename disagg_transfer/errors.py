@@ -33,6 +33,14 @@ class RequestCancelled(DisaggError):
     """The request was cancelled."""
 
 
+class Restarted(DisaggError):
+    """A role ran again, and its events differ from those that were read. The request goes on."""
+
+    def __init__(self, message: str, role: str = "") -> None:
+        super().__init__(message)
+        self.role = role
+
+
 class RequestFailed(DisaggError):
     """The request ended in an error. `kind` is handler, worker_lost, transfer or corrupt."""
 

@@ -2,8 +2,9 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,8 +20,11 @@ from disagg_transfer.cli.options import (
     identifier,
 )
 from disagg_transfer.cli.terminal import print_json
-from disagg_transfer.errors import ConfigError
+from disagg_transfer.errors import ConfigError, Restarted
 from disagg_transfer.logs import printable
+
+if TYPE_CHECKING:
+    from disagg_transfer import Event, Request
 
 
 def submit(
@@ -64,7 +68,7 @@ def submit(
         )
         if not as_json:
             print(f"request {printable(request.request_id)}", file=sys.stderr)
-        for number, event in enumerate(request.events()):
+        for number, event in enumerate(_events(request)):
             value = presenter.present(event.value, "event", number)
             if as_json:
                 print_json({"event": {"role": event.role, "attempt": event.attempt, "value": value}})
@@ -75,6 +79,14 @@ def submit(
         print_json({"request_id": request.request_id, "result": result})
     else:
         print(_readable(result))
+
+
+def _events(request: "Request") -> Iterator["Event"]:
+    try:
+        yield from request.events()
+    except Restarted as restarted:
+        print(f"role {restarted.role} ran again and emitted something else; starting over", file=sys.stderr)
+        yield from request.events(restarts=True)
 
 
 def _readable(value: Any) -> str:

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any, Self, overload
 
 from disagg_transfer.arguments import checked_id, checked_timeout
+from disagg_transfer.client.events import Event, unpacked
 from disagg_transfer.client.link import Target
 from disagg_transfer.client.session import Question, Session
-from disagg_transfer.client.submission import Event, Submission
+from disagg_transfer.client.submission import Submission
 from disagg_transfer.config import ControllerConfig
 from disagg_transfer.errors import Unreachable
 from disagg_transfer.wire import client as wire
@@ -27,11 +28,14 @@ class AsyncRequest:
         await self._submission.until_over(checked_timeout(timeout))
         return self._submission.result()
 
-    async def events(self) -> AsyncIterator[Event]:
-        """What the handlers emit, until the request is over. `result` tells how it ended."""
+    async def events(self, *, restarts: bool = False) -> AsyncIterator[Event]:
+        """What the handlers emit, each once, until the request is over. `result` tells how it ended.
+
+        It raises Restarted if a role runs again and emits something else. `restarts` gives every attempt's.
+        """
         self._check_loop()
-        while event := await self._submission.next_event():
-            yield event
+        while event := await self._submission.next_event(restarts):
+            yield unpacked(event)
 
     async def cancel(self) -> bool:
         """False if it was over already."""

@@ -11,7 +11,8 @@ import uvloop
 
 from disagg_transfer.arguments import checked_timeout
 from disagg_transfer.client.asynchronous import AsyncClient, AsyncRequest
-from disagg_transfer.client.submission import Event, Submission
+from disagg_transfer.client.events import Event, unpacked
+from disagg_transfer.client.submission import Submission
 from disagg_transfer.config import ControllerConfig
 
 T = TypeVar("T")
@@ -84,10 +85,13 @@ class Request:
             self._client._wait(submission.until_over(timeout))
         return submission.result()
 
-    def events(self) -> Iterator[Event]:
-        """What the handlers emit, until the request is over. `result` tells how it ended."""
-        while event := self._client._wait(self._request._submission.next_event()):
-            yield event
+    def events(self, *, restarts: bool = False) -> Iterator[Event]:
+        """What the handlers emit, each once, until the request is over. `result` tells how it ended.
+
+        It raises Restarted if a role runs again and emits something else. `restarts` gives every attempt's.
+        """
+        while event := self._client._wait(self._request._submission.next_event(restarts)):
+            yield unpacked(event)
 
     def cancel(self) -> bool:
         """False if it was over already."""

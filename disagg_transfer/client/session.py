@@ -169,6 +169,7 @@ class Session:
             log.error("%s", violation, extra=about(submission.request_id))
             self._link.send(wire.Reject(submission.token, violation))
         if not violation or welcome.canary_mode != "raise":
+            submission.events.on_result(result.attempts)
             self._settle(submission, data)
         else:
             error = RequestFailed(str(violation), "corrupt", welcome.roles[-1], result.worker)

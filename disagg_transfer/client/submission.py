@@ -3,33 +3,21 @@
 import asyncio
 import os
 import time
-from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from disagg_transfer.arguments import checked_count, checked_id, checked_timeout
 from disagg_transfer.canary.checksums import checksums_of, inline_checksum, is_sampled
 from disagg_transfer.canary.seal import check_whole, signed
-from disagg_transfer.errors import DisaggError, Overloaded, PayloadError
-from disagg_transfer.limits import BACKLOG_BYTES, INLINE_BYTES
-from disagg_transfer.payload import Packer, Values, pack_value, unpack_value
+from disagg_transfer.client.events import Events
+from disagg_transfer.errors import DisaggError, PayloadError
+from disagg_transfer.limits import INLINE_BYTES
+from disagg_transfer.payload import Packer, Values, pack_value
 from disagg_transfer.payload.format import Buffer
 from disagg_transfer.pool.segment import Span
 from disagg_transfer.wire import client as wire
 from disagg_transfer.wire.common import Parcel, Seal, Violation
 from disagg_transfer.wire.downloads import Download
-
-_EVENT_OVERHEAD_BYTES = 200
-
-
-@dataclass(frozen=True, slots=True)
-class Event:
-    """A value that a handler emitted. A higher `attempt` replaces that role's earlier events."""
-
-    role: str
-    attempt: int
-    value: Any
 
 
 class Submission:
@@ -64,16 +52,12 @@ class Submission:
         self.accepted = self.over = False
         self._outcome: Buffer | DisaggError | None = None
         self._result: dict[str, Any] | None = None
-        self._events: deque[wire.Event] = deque()
-        self._event_bytes = 0
-        self._events_lost = False
-        self._attempts: dict[str, int] = {}  # by role: the highest passed on
-        self._floors: dict[str, int] = {}
+        self.events = Events()
         self._waiters: list[asyncio.Future[None]] = []
 
     def message(self, welcome: wire.Welcome) -> wire.Submit:
-        """Call for each time that it is sent. A controller that has restarted counts attempts anew."""
-        self._floors = dict(self._attempts)
+        """Call for each time that it is sent."""
+        self.events.on_sent(welcome.roles)
         if self.timeout_s is None:
             self.timeout_s = welcome.request_timeout_s
         self.parcel = self.parcel or self._sealed(welcome)
@@ -95,11 +79,7 @@ class Submission:
         self._wake()
 
     def on_event(self, event: wire.Event) -> None:
-        self._event_bytes += len(event.value) + _EVENT_OVERHEAD_BYTES
-        self._events_lost |= self._event_bytes > BACKLOG_BYTES
-        if not self._events_lost:
-            self._attempts[event.role] = event.attempt = event.attempt + self._floors.get(event.role, 0)
-            self._events.append(event)
+        self.events.on_event(event)
         self._wake()
 
     def settle(self, outcome: Buffer | DisaggError) -> None:
@@ -123,19 +103,11 @@ class Submission:
         while not self.over:
             await self._change()
 
-    async def next_event(self) -> Event | None:
+    async def next_event(self, restarts: bool) -> wire.Event | None:
         """None once the request is over and every event has been read."""
-        while not (self._events or self._events_lost or self.over):
+        while (event := self.events.take(restarts)) is None and not self.over:
             await self._change()
-        if self._events:
-            event = self._events.popleft()
-            self._event_bytes -= len(event.value) + _EVENT_OVERHEAD_BYTES
-            return Event(event.role, event.attempt, unpack_value(event.value))
-        if self._events_lost:
-            raise Overloaded(
-                f"over {BACKLOG_BYTES >> 20} MiB of events went unread, so later ones were dropped"
-            )
-        return None
+        return event
 
     def result(self) -> dict[str, Any]:
         """Call once it is over, from any thread."""

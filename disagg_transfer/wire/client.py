@@ -112,6 +112,7 @@ class Result(Message):
     token: Key
     payload: Parcel
     worker: str
+    attempts: dict[str, int] = {}  # of the roles that ran more than once
 
 
 class Failed(Message):

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from disagg_transfer import Client, DisaggError
+from disagg_transfer import Client, DisaggError, Restarted
 from disagg_transfer.config import load_config
 
 
@@ -12,12 +12,12 @@ def ask(prompt: str, max_tokens: int) -> None:
     config = load_config(Path(__file__).with_name("pipeline.toml"))
     with Client(config.controller.address) as client:
         request = client.submit({"prompt": prompt}, params={"max_tokens": max_tokens})
-        attempt = None
-        for event in request.events():
-            if attempt not in (None, event.attempt):
-                print("\n[a worker was lost, so the answer starts again]")
-            attempt = event.attempt
-            print(event.value["text"], end="", flush=True)
+        try:
+            for event in request.events():
+                print(event.value["text"], end="", flush=True)
+        except Restarted:
+            print("\n[a worker was lost, and the next one answers differently]")
+            print(request.result()["text"], end="")
         result = request.result()
     print(f"\n[{len(result['tokens'])} tokens, in batches of up to {result['largest_batch']}]")
 

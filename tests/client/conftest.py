@@ -48,8 +48,8 @@ class Awaited:
         value = asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
         return Awaited(value, self._loop) if isinstance(value, AsyncRequest) else value
 
-    def events(self):
-        events = self._target.events()
+    def events(self, **options):
+        events = self._target.events(**options)
         while event := self._wait(anext(events, None)):
             yield event
 

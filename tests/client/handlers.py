@@ -45,6 +45,10 @@ class Scripted:
         if job.attempt <= attempts:
             os._exit(1)
 
+    def by_attempt(self, job, *steps_of_each):
+        for step, *arguments in steps_of_each[job.attempt - 1]:
+            getattr(self, step)(job, *arguments)
+
     def describe(self, job):
         return {self.role: {"request_id": job.request_id, "params": job.params}}
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from disagg_transfer import Client, RequestTimedOut, Unreachable
+from disagg_transfer import Client, Event, RequestTimedOut, Unreachable
 from disagg_transfer.wire.keys import split_address
 from tests.client.handlers import HANDLER
 from tests.support.cluster import role
@@ -49,17 +49,14 @@ def hang_up_as_a_proxy_would(address, times):
                 connection.recv(1)
 
 
-def test_requests_outlive_a_controller_s_restart_and_their_attempts_rise(cluster, gate):
+def test_requests_outlive_a_controller_s_restart_and_their_events_come_once(cluster, gate):
     cluster.start(role("only", HANDLER, options={"role": "only"}))
-    data = np.arange(1 << 20)
-    request = cluster.client.submit({"data": data}, params={"only": [("emit", "a"), ("hold", str(gate))]})
-    events = request.events()
-    before = next(events)
+    data, steps = np.arange(1 << 20), [("emit", "a"), ("hold", str(gate)), ("emit", "b")]
+    request = cluster.client.submit({"data": data}, params={"only": steps})
+    assert next(request.events()) == Event("only", 1, "a")
     cluster.kill("controller")
     hang_up_as_a_proxy_would(cluster.address, times=6)
-    cluster.start_controller()
-    after = next(events)
     gate.touch()
-    assert (after.value, after.attempt > before.attempt) == ("a", True)
+    cluster.start_controller()
+    assert list(request.events()) == [Event("only", 1, "b")]
     assert np.array_equal(request.result()["data"], data)
-    assert list(events) == []

@@ -1,8 +1,13 @@
+import json
+import subprocess
+from itertools import islice
+
 import numpy as np
 import pytest
 
-from disagg_transfer import Event, Overloaded, RequestCancelled, RequestFailed
+from disagg_transfer import Event, Overloaded, RequestCancelled, RequestFailed, Restarted
 from disagg_transfer.limits import BACKLOG_BYTES, MIB, SMALL_VALUE_BYTES
+from tests.support.cluster import COMMAND, ROOT
 
 
 def test_events_arrive_once_in_order_and_before_the_result(client):
@@ -41,12 +46,53 @@ def test_events_end_when_the_request_is_cancelled(pipeline, client):
         request.result()
 
 
-def test_the_attempt_rises_when_a_role_runs_again(pipeline):
+def read_two_and_lose_the_runner(client, gate, again):
+    """The first attempt emits 0, 1 and "unread", and the second emits `again`."""
+    attempts = [("emit", 0, 1, "unread"), ("hold", str(gate)), ("crash", 1)], [("emit", *again)]
+    request = client.submit({"n": 1}, params={"last": [("by_attempt", *attempts)]})
+    assert [event.value for event in islice(request.events(), 2)] == [0, 1]
+    gate.touch()
+    assert request.result() == {"n": 1}
+    return request
+
+
+def test_each_event_comes_once_when_a_role_runs_again(client, gate):
+    request = read_two_and_lose_the_runner(client, gate, again=range(5))
+    assert list(request.events()) == [Event("last", 1, value) for value in (2, 3, 4)]
+
+
+def test_an_attempt_that_differs_raises_restarted_and_can_then_be_read_whole(client, gate):
+    request = read_two_and_lose_the_runner(client, gate, again=[0, "other"])
+    with pytest.raises(Restarted, match=r"role last ran again.*restarts=True"):
+        next(request.events())
+    assert list(request.events(restarts=True)) == [Event("last", 2, 0), Event("last", 2, "other")]
+    assert request.result() == {"n": 1}
+
+
+def test_with_restarts_every_attempt_s_events_come(pipeline):
     request = pipeline.client.submit(
         {}, params={"first": [("emit", "a")], "last": [("emit", "b"), ("crash", 1)]}
     )
-    assert list(request.events()) == [Event("first", 1, "a"), Event("last", 1, "b"), Event("last", 2, "b")]
     assert request.result() == {}
+    events = list(request.events(restarts=True))
+    assert events == [Event("first", 1, "a"), Event("last", 1, "b"), Event("last", 2, "b")]
+
+
+@pytest.mark.parametrize(
+    ("again", "printed"),
+    [([0, 1, 2], [0, 1, 2]), ([0, "other"], [0, 1, 0, "other"])],
+    ids=["same", "differs"],
+)
+def test_submit_prints_no_repeats_and_starts_over_if_it_must(pipeline, gate, again, printed):
+    attempts = [("emit", 0, 1), ("hold", str(gate)), ("crash", 1)], [("emit", *again)]
+    params = json.dumps({"last": [("by_attempt", *attempts)]})
+    command = [*COMMAND, "submit", "--address", pipeline.address, "--params", params, "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as process:
+        lines = list(islice(process.stdout, 2))
+        gate.touch()
+        *events, last = map(json.loads, [*lines, *process.stdout])
+    assert [line["event"]["value"] for line in events] == printed
+    assert (last["result"], process.returncode) == ({}, 0)
 
 
 def test_max_attempts_on_a_request_overrides_the_file_s(pipeline):

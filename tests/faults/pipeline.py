@@ -60,7 +60,7 @@ class Tracked:
         return self
 
     def attempts_seen(self, role_name):
-        return [event.attempt for event in self.request.events() if event.role == role_name]
+        return [event.attempt for event in self.request.events(restarts=True) if event.role == role_name]
 
 
 class Pipeline:

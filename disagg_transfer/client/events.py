@@ -1,0 +1,156 @@
+"""One request's events: those that wait to be read, and what a role's next attempt has to repeat."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from disagg_transfer.client.trail import Trail
+from disagg_transfer.errors import Overloaded, Restarted
+from disagg_transfer.limits import BACKLOG_BYTES
+from disagg_transfer.payload import unpack_value
+from disagg_transfer.wire import client as wire
+
+_OVERHEAD_BYTES = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A value that a handler emitted. A higher `attempt` replaces that role's earlier events."""
+
+    role: str
+    attempt: int
+    value: Any
+
+
+def unpacked(event: wire.Event) -> Event:
+    return Event(event.role, event.attempt, unpack_value(event.value))
+
+
+@dataclass(slots=True)
+class _Read:
+    """What the caller has read of one role."""
+
+    shown_attempt: int
+    attempt: int  # the latest that has emitted all of it
+    trail: Trail = field(default_factory=Trail)
+
+
+@dataclass(slots=True)
+class _Replay:
+    """A new attempt that has not yet caught up. Its events are kept, in case it turns out to differ."""
+
+    role: str
+    attempt: int
+    trail: Trail = field(default_factory=Trail)
+    events: list[wire.Event] = field(default_factory=list)
+    size_bytes: int = 0
+
+
+class Events:
+    def __init__(self) -> None:
+        self._roles: list[str] = []
+        self._unread: deque[wire.Event] = deque()
+        self._unread_bytes = 0
+        self._lost = self._succeeded = False
+        self._arrived: dict[str, int] = {}  # by role: the highest attempt
+        self._floors: dict[str, int] = {}  # by role: what is added to the controller's count
+        self._alive: dict[str, int] = {}  # by role: every attempt below this one has been replaced
+        self._read: dict[str, _Read] = {}
+        self._replay: _Replay | None = None
+        self._restarted_role: str | None = None
+
+    def on_sent(self, roles: list[str]) -> None:
+        """A controller that has restarted counts attempts anew."""
+        self._roles, self._floors = roles, dict(self._arrived)
+
+    def on_event(self, event: wire.Event) -> None:
+        self._lost |= self._unread_bytes + _size(event) > BACKLOG_BYTES
+        if self._lost:
+            return
+        event.attempt += self._floors.get(event.role, 0)
+        if event.attempt != self._arrived.get(event.role):
+            self._arrived[event.role] = self._alive[event.role] = event.attempt
+            for later_role in self._roles[self._roles.index(event.role) + 1 :]:
+                self._alive[later_role] = self._arrived.get(later_role, 0) + 1
+        self._unread.append(event)
+        self._unread_bytes += _size(event)
+
+    def on_result(self, attempts: dict[str, int]) -> None:
+        """Only this tells of an attempt that emitted nothing."""
+        self._succeeded = True
+        for role in () if self._lost else self._arrived:
+            self._alive[role] = max(self._alive[role], self._floors.get(role, 0) + attempts.get(role, 1))
+
+    def take(self, restarts: bool) -> wire.Event | None:
+        """None if there is none now."""
+        event = self._take_any() if restarts else self._take_new()
+        if event is None:
+            if self._lost:
+                raise Overloaded(
+                    f"over {BACKLOG_BYTES >> 20} MiB of events went unread, so later ones were dropped"
+                )
+            return None
+        read = self._read.get(event.role)
+        if read is None or read.attempt != event.attempt:
+            read = self._read[event.role] = _Read(event.attempt, event.attempt)
+        read.trail.add(event.value)
+        event.attempt = read.shown_attempt
+        return event
+
+    def _take_any(self) -> wire.Event | None:
+        if replay := self._replay:
+            if replay.size_bytes > BACKLOG_BYTES:
+                raise Overloaded(f"over {BACKLOG_BYTES >> 20} MiB of this attempt were dropped as repeats")
+            self._unread.extendleft(reversed(replay.events))
+            self._unread_bytes += replay.size_bytes
+            self._replay = None
+        return self._pop() if self._unread else None
+
+    def _take_new(self) -> wire.Event | None:
+        if self._restarted_role:
+            self._raise_restarted(self._restarted_role)
+        while self._unread:
+            role, attempt = self._unread[0].role, self._unread[0].attempt
+            if (replay := self._replay) and replay.attempt < self._alive[replay.role]:
+                replay = self._replay = None
+            if attempt < self._alive[role]:
+                self._pop()
+            elif replay and replay.role != role:  # it has ended, with fewer events than were read
+                self._raise_restarted(replay.role)
+            elif (read := self._read.get(role)) and read.attempt != attempt:
+                self._compare(self._pop(), read)
+            else:
+                return self._pop()
+        if self._succeeded and not self._lost:
+            for role, read in self._read.items():
+                if read.attempt < self._alive[role]:
+                    self._raise_restarted(role)
+        return None
+
+    def _compare(self, event: wire.Event, read: _Read) -> None:
+        replay = self._replay = self._replay or _Replay(event.role, event.attempt)
+        replay.trail.add(event.value)
+        replay.events.append(event)
+        replay.size_bytes += _size(event)
+        if replay.size_bytes > BACKLOG_BYTES:
+            replay.events.clear()
+        if not read.trail.may_begin_with(replay.trail):
+            self._raise_restarted(event.role)
+        if replay.trail.length == read.trail.length:
+            read.attempt, self._replay = event.attempt, None
+
+    def _pop(self) -> wire.Event:
+        self._unread_bytes -= _size(self._unread[0])
+        return self._unread.popleft()
+
+    def _raise_restarted(self, role: str) -> NoReturn:
+        self._restarted_role = role
+        raise Restarted(
+            f"role {role} ran again, and its events differ from those that were read. Discard them: "
+            "`events(restarts=True)` goes on from the new attempt's first, and `result()` is not affected",
+            role,
+        )
+
+
+def _size(event: wire.Event) -> int:
+    return len(event.value) + _OVERHEAD_BYTES
