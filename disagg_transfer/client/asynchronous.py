@@ -1,15 +1,17 @@
 """The client for programs that run an event loop."""
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Self, overload
 
 from disagg_transfer.arguments import checked_id, checked_timeout
+from disagg_transfer.client import sharing
 from disagg_transfer.client.events import Event, unpacked
 from disagg_transfer.client.link import Target
 from disagg_transfer.client.session import Question, Session
-from disagg_transfer.client.submission import Submission
+from disagg_transfer.client.submission import Caller, Submission
 from disagg_transfer.config import ControllerConfig
 from disagg_transfer.errors import Unreachable
 from disagg_transfer.wire import client as wire
@@ -24,8 +26,7 @@ class AsyncRequest:
 
     async def result(self, timeout: float | None = None) -> dict[str, Any]:
         """The last role's output. After `timeout` it raises TimeoutError, and the request goes on."""
-        self._check_loop()
-        await self._submission.until_over(checked_timeout(timeout))
+        await self._until_over(checked_timeout(timeout))
         return self._submission.result()
 
     async def events(self, *, restarts: bool = False) -> AsyncIterator[Event]:
@@ -33,14 +34,21 @@ class AsyncRequest:
 
         It raises Restarted if a role runs again and emits something else. `restarts` gives every attempt's.
         """
-        self._check_loop()
-        while event := await self._submission.next_event(restarts):
+        while event := await self._next_event(restarts):
             yield unpacked(event)
 
     async def cancel(self) -> bool:
         """False if it was over already."""
         self._check_loop()
         return self._session.withdraw(self._submission)
+
+    async def _until_over(self, timeout: float | None) -> None:
+        self._check_loop()
+        await self._submission.until_over(timeout)
+
+    async def _next_event(self, restarts: bool) -> wire.Event | None:
+        self._check_loop()
+        return await self._submission.next_event(restarts)
 
     def _check_loop(self) -> None:
         if not self._submission.over:
@@ -57,7 +65,9 @@ class AsyncClient:
         *,
         connect_timeout: float | None = 10.0,
     ) -> None:
-        self._target = Target.of(address, key_file, connect_timeout)
+        self._target = Target.of(address, key_file)
+        patience_s = checked_timeout(connect_timeout, "connect_timeout")
+        self._caller = Caller(math.inf if patience_s is None else patience_s)
         self._session: Session | None = None
         self._closed = False
 
@@ -69,10 +79,7 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Cancels the requests that are still open."""
-        if self._session and not self._closed:
-            self._session.check_loop()
-            self._session.close()
-        self._closed = True
+        self._close()
 
     async def run(
         self,
@@ -84,7 +91,7 @@ class AsyncClient:
         max_attempts: int | None = None,
     ) -> dict[str, Any]:
         """Submits a request, and returns the last role's output. `timeout` is the request's deadline."""
-        submission = Submission(inputs, params, timeout, request_id, max_attempts, watch=False)
+        submission = Submission(self._caller, inputs, params, timeout, request_id, max_attempts, watch=False)
         await self._start(submission)
         return submission.result()
 
@@ -98,7 +105,8 @@ class AsyncClient:
         max_attempts: int | None = None,
     ) -> AsyncRequest:
         """Returns once the controller has accepted the request."""
-        return await self._start(Submission(inputs, params, timeout, request_id, max_attempts, watch=True))
+        submission = Submission(self._caller, inputs, params, timeout, request_id, max_attempts, watch=True)
+        return await self._start(submission)
 
     async def cancel(self, request_id: str) -> bool:
         """Cancels any client's request. False if none with that id is active."""
@@ -123,7 +131,7 @@ class AsyncClient:
         session = self._open_session()
         try:
             async with asyncio.timeout(checked_timeout(timeout)):
-                return list(await session.ask(wire.Flush))
+                return list(await session.ask(self._caller, wire.Flush))
         except TimeoutError:
             raise TimeoutError(f"not every runner has flushed within {timeout} s") from None
 
@@ -144,11 +152,17 @@ class AsyncClient:
         return AsyncRequest(session, submission)
 
     async def _ask(self, question: Question) -> Any:
-        return await self._open_session().ask(question)
+        return await self._open_session().ask(self._caller, question)
+
+    def _close(self) -> None:
+        if self._session and not self._closed and not self._session.inherited:
+            self._session.check_loop()
+            self._session.leave(self._caller)
+        self._closed = True
 
     def _open_session(self) -> Session:
         if self._closed:
             raise Unreachable("the client is closed")
-        self._session = self._session or Session(self._target)
+        self._session = self._session or sharing.join(self._target, self._caller)
         self._session.check_loop()
         return self._session

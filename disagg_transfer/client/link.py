@@ -1,17 +1,16 @@
 """A client's connection to the controller, made afresh whenever it is lost or falls silent."""
 
 import asyncio
-import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import zmq
 
-from disagg_transfer.arguments import checked_timeout
+from disagg_transfer.client.descriptors import make_room, no_room
+from disagg_transfer.client.process import process
 from disagg_transfer.config import values
-from disagg_transfer.errors import ConfigError
+from disagg_transfer.errors import ConfigError, Unreachable
 from disagg_transfer.wire.client import Hello, ToClient, Welcome
 from disagg_transfer.wire.common import PROTOCOL_VERSION, Decoder, Message, Refused, Stranger
 from disagg_transfer.wire.keys import Keys, load_keys
@@ -22,25 +21,22 @@ _SILENCE_S = 10.0  # the controller pings four times a second
 _REDIAL_AFTER_S = 0.1
 _LAST_WORDS_MS = 500
 _HANDSHAKES = 2  # one can also fail because the controller died in it
+_DESCRIPTORS = 4  # the connection, ZMQ's socket, and the two ends of its monitor
+_FORK_REDIALS = 3  # a program that forks all the time must still get through
 
 
 @dataclass(frozen=True)
 class Target:
     address: str
     keys: Keys | None
-    patience_s: float
 
     @classmethod
-    def of(
-        cls, address: str, key_file: str | os.PathLike[str] | None, connect_timeout: float | None
-    ) -> "Target":
+    def of(cls, address: str, key_file: str | os.PathLike[str] | None) -> "Target":
         try:
             checked = values.address(address)
         except ValueError as error:
             raise ConfigError(f"{address!r}: {error}") from None
-        keys = None if key_file is None else load_keys(key_file)
-        patience_s = checked_timeout(connect_timeout, "connect_timeout")
-        return cls(checked, keys, math.inf if patience_s is None else patience_s)
+        return cls(checked, None if key_file is None else load_keys(key_file))
 
 
 class Link:
@@ -54,11 +50,11 @@ class Link:
     ) -> None:
         self._target = target
         self._on_welcome, self._on_message, self._on_refusal = on_welcome, on_message, on_refusal
-        self._context: zmq.Context[Any] = zmq.Context()
-        self._redial: asyncio.TimerHandle | None = None
+        self._redialing = self._closed = False
+        self._fork_marks, self._fork_redials = process.fork_marks, 0
         self._failed_handshakes = 0
         self._was_let_in = False
-        self._handshake_failure: str | None = None
+        self._obstacle: str | None = None  # why the last try to connect failed
         self._dialed_s = 0.0
         self.welcome: Welcome | None = None  # None while there is no connection
         self.silent_s = 0.0
@@ -77,34 +73,53 @@ class Link:
             self._on_lost(None)
 
     def describe_silence(self) -> str:
-        reason = self._handshake_failure or "is it running?"
+        reason = self._obstacle or "is it running?"
         return f"the controller at {self._target.address} did not answer; {reason}"
 
     def close(self) -> None:
-        if self._redial:
-            self._redial.cancel()
         self._dialer.close(_LAST_WORDS_MS if self.welcome else 0)
-        self.welcome = None
-        self._context.term()
+        self._closed, self.welcome = True, None
+
+    def leave_to_parent(self) -> None:
+        self._dialer.leave_to_parent()
+        self._closed, self.welcome = True, None
 
     def _dial(self) -> None:
-        self._redial, self._dialed_s = None, 0.0
-        self._dialer = Dialer(
-            self._context,
-            self._target.address,
-            _FROM_CONTROLLER,
-            keys=self._target.keys,
-            on_messages=self._on_messages,
-            on_lost=self._on_lost,
-        )
+        try:
+            context = process.context()
+            make_room(_DESCRIPTORS)
+            self._dialer = Dialer(
+                context,
+                self._target.address,
+                _FROM_CONTROLLER,
+                keys=self._target.keys,
+                on_messages=self._on_messages,
+                on_lost=self._on_lost,
+            )
+        except zmq.ZMQError as error:
+            raise no_room(error.strerror) from None
         self._dialer.send(Hello(PROTOCOL_VERSION))
         self._dialer.flush_soon()
+
+    def _dial_again(self) -> None:
+        self._redialing, self._dialed_s, self._fork_marks = False, 0.0, process.fork_marks
+        if not self._closed:
+            try:
+                self._dial()
+            except Unreachable as error:
+                self._obstacle = str(error)
+                self._on_lost(None)
 
     def _on_messages(self, messages: list[Message]) -> None:
         self.silent_s = 0.0
         for message in messages:
             if isinstance(message, Welcome):
-                self.welcome, self._was_let_in, self._handshake_failure = message, True, None
+                if self._fork_marks != process.fork_marks and self._fork_redials < _FORK_REDIALS:
+                    # The child could not know this connection's descriptor, so it still holds it open.
+                    self._fork_redials += 1
+                    self._on_lost(None)
+                    return
+                self.welcome, self._was_let_in, self._obstacle, self._fork_redials = message, True, None, 0
                 self._on_welcome(message)
             elif isinstance(message, Refused | Stranger):
                 self._on_lost(None)
@@ -117,11 +132,13 @@ class Link:
     def _on_lost(self, handshake_failure: str | None) -> None:
         self._dialer.close()
         self.welcome = None
-        self._redial = self._redial or asyncio.get_running_loop().call_later(_REDIAL_AFTER_S, self._dial)
+        if not self._redialing:
+            self._redialing = True
+            asyncio.get_running_loop().call_later(_REDIAL_AFTER_S, self._dial_again)
         if handshake_failure:
             self._failed_handshakes += 1
             hint = "" if self._target.keys else "; this client has no key_file"
-            self._handshake_failure = handshake_failure + hint
+            self._obstacle = handshake_failure + hint
             # Behind a proxy, a controller that is restarting also hangs up during the handshake.
             if self._failed_handshakes >= _HANDSHAKES and not self._was_let_in:
-                self._on_refusal(self._handshake_failure)
+                self._on_refusal(self._obstacle)

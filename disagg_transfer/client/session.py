@@ -1,4 +1,4 @@
-"""A client's open requests and questions. All are sent again on each new connection."""
+"""The open requests and questions of one link's clients. All are sent again on each new connection."""
 
 import asyncio
 import itertools
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from disagg_transfer.client.link import Link, Target
-from disagg_transfer.client.submission import Submission
+from disagg_transfer.client.submission import Caller, Submission
 from disagg_transfer.errors import DisaggError, RequestCancelled, RequestFailed, RequestTimedOut, Unreachable
 from disagg_transfer.logs import about
 from disagg_transfer.payload.format import Buffer
@@ -23,12 +23,14 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
 _DEADLINE_GRACE_S = 1.0  # the controller's own verdict says more
+_FORKED = "a client that has been used does not survive a fork; make another in the child"
 
 Question = Callable[[int], wire.Call]
 
 
 @dataclass(slots=True)
 class _Call:
+    caller: Caller
     message: wire.Call
     reply: asyncio.Future[Any]
     unheard_s: float = 0.0
@@ -38,7 +40,9 @@ class Session:
     """Lives on one event loop."""
 
     def __init__(self, target: Target) -> None:
-        self._target, self._loop = target, asyncio.get_running_loop()
+        self.target, self._loop = target, asyncio.get_running_loop()
+        self.callers: set[Caller] = set()  # it closes when the last one leaves
+        self.inherited = False  # from the process that forked this one
         self._submissions: dict[bytes, Submission] = {}
         self._calls: dict[int, _Call] = {}
         self._call_numbers = itertools.count(1)
@@ -50,6 +54,8 @@ class Session:
 
     def check_loop(self) -> None:
         """Another loop would wait for ever, since only this one reads the socket."""
+        if self.inherited:
+            raise RuntimeError(_FORKED)
         if asyncio.get_running_loop() is not self._loop:
             raise RuntimeError("an AsyncClient belongs to the event loop that first used it; make another")
 
@@ -68,22 +74,25 @@ class Session:
         self._give_up(submission, RequestCancelled(f"request {submission.request_id!r} was cancelled"))
         return was_open
 
-    async def ask(self, question: Question) -> Any:
+    async def ask(self, caller: Caller, question: Question) -> Any:
         number = next(self._call_numbers)
-        call = self._calls[number] = _Call(question(number), self._loop.create_future())
+        call = self._calls[number] = _Call(caller, question(number), self._loop.create_future())
         self._link.send(call.message)
         try:
             return await call.reply
         finally:
             del self._calls[number]
 
-    def close(self) -> None:
-        self._timer.cancel()
-        # Last first, so that ending one does not hand its place to the next.
-        for submission in reversed(list(self._submissions.values())):
-            self._give_up(submission, RequestCancelled("the client was closed"))
-        self._fail_calls("the client was closed")
-        self._link.close()
+    def leave(self, caller: Caller) -> None:
+        self._fail({caller}, RequestCancelled, "the client was closed")
+        self.callers.remove(caller)
+        if not self.callers:
+            self._timer.cancel()
+            self._link.close()
+
+    def leave_to_parent(self) -> None:
+        self.inherited = True
+        self._link.leave_to_parent()
 
     def _send(self, submission: Submission) -> None:
         submission.download = None
@@ -98,10 +107,8 @@ class Session:
             self._link.send(call.message)
 
     def _on_refusal(self, reason: str) -> None:
-        message = f"the controller at {self._target.address} did not let this client in: {reason}"
-        for submission in list(self._submissions.values()):
-            self._give_up(submission, Unreachable(message))
-        self._fail_calls(message)
+        message = f"the controller at {self.target.address} did not let this client in: {reason}"
+        self._fail(self.callers, Unreachable, message)
 
     def _on_message(self, message: Message) -> None:
         if isinstance(message, wire.Result | wire.Accepted | wire.Event | wire.Failed):
@@ -185,8 +192,11 @@ class Session:
 
     def _tick(self) -> None:
         """Waits are counted in ticks, so that a busy loop blames the controller for nothing."""
+        if self.inherited:  # and the child goes on running its parent's loop
+            self._fail(self.callers, Unreachable, _FORKED)
+            return
         self._timer = self._loop.call_later(_TICK_S, self._tick)
-        link, patience_s, now = self._link, self._target.patience_s, time.monotonic()
+        link, now = self._link, time.monotonic()
         link.tick(_TICK_S)
         if link.welcome and link.silent_s <= _DEADLINE_GRACE_S:
             return
@@ -195,18 +205,23 @@ class Session:
             submission.unheard_s += _TICK_S
             overdue = submission.timeout_s is not None and now > submission.began + submission.timeout_s
             unaccepted = submission.parcel is None or (submission.watch and not submission.accepted)
-            if unaccepted and (overdue or min(submission.unheard_s, link.silent_s) > patience_s):
+            impatient = min(submission.unheard_s, link.silent_s) > submission.caller.patience_s
+            if unaccepted and (overdue or impatient):
                 self._give_up(submission, Unreachable(silence))
             elif overdue:
                 self._give_up(submission, RequestTimedOut(f"the deadline passed, and {silence}"))
         for call in self._calls.values():
             call.unheard_s += _TICK_S
-            if min(call.unheard_s, link.silent_s) > patience_s and not call.reply.done():
+            if min(call.unheard_s, link.silent_s) > call.caller.patience_s and not call.reply.done():
                 call.reply.set_exception(Unreachable(silence))
 
-    def _fail_calls(self, message: str) -> None:
+    def _fail(self, callers: set[Caller], request_error: type[DisaggError], message: str) -> None:
+        # Last first, so that ending one does not hand its place to the next.
+        for submission in reversed(list(self._submissions.values())):
+            if submission.caller in callers:
+                self._give_up(submission, request_error(message))
         for call in self._calls.values():
-            if not call.reply.done():
+            if call.caller in callers and not call.reply.done():
                 call.reply.set_exception(Unreachable(message))
 
     def _give_up(self, submission: Submission, error: DisaggError) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from disagg_transfer.arguments import checked_count, checked_id, checked_timeout
@@ -20,11 +21,19 @@ from disagg_transfer.wire.common import Parcel, Seal, Violation
 from disagg_transfer.wire.downloads import Download
 
 
+@dataclass(frozen=True, eq=False)
+class Caller:
+    """One of the clients that share a session."""
+
+    patience_s: float  # with a controller that does not answer
+
+
 class Submission:
     """Built, and so copied and checked, on the caller's thread. After that it belongs to the loop."""
 
     def __init__(
         self,
+        caller: Caller,
         inputs: Mapping[str, Any],
         params: Mapping[str, Any] | None,
         timeout: float | None,
@@ -44,7 +53,7 @@ class Submission:
             raise PayloadError(f"{what} must be a dict, not {type(value).__name__}")
         self._params = pack_value(params, "params") if params else b""
         self.data = Packer(inputs).to_bytes(self._stamp)
-        self.watch = watch
+        self.caller, self.watch = caller, watch
         self.parcel: Parcel | None = None  # set when it is first sent
         self.unheard_s = 0.0
         self.rejections = 0

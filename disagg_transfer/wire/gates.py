@@ -6,15 +6,15 @@ that connection with the user id from the answer. A peer can choose its route, b
 
 import asyncio
 import os
-import uuid
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import parse_monitor_message
 
 from disagg_transfer.wire.keys import Keys
+from disagg_transfer.wire.monitors import open_monitor
 from disagg_transfer.wire.owners import owner_of_far_end
 
 OTHER_USERS_REFUSAL = (
@@ -40,8 +40,9 @@ class Gate:
         listening.zap_domain = b"control"
         self._loop = asyncio.get_running_loop()
         self._sockets: list[zmq.Socket[bytes]] = []
-        self._handshakes = self._open(listening.context, zmq.REP, self._answer_handshakes)
+        self._handshakes = listening.context.socket(zmq.REP)
         self._handshakes.bind("inproc://zeromq.zap.01")
+        self._watch(self._handshakes, self._answer_handshakes)
 
     def peer(self, route: bytes, frame: zmq.Frame) -> Peer:
         return Peer(route, True, _mark(frame, "Peer-Address"))
@@ -64,13 +65,10 @@ class Gate:
         """None fails the handshake."""
         return ""
 
-    def _open(self, context: zmq.Context[Any], kind: int, read: Callable[[], None]) -> zmq.Socket[bytes]:
-        socket: zmq.Socket[bytes] = context.socket(kind)
-        socket.rcvhwm = 0  # ZMQ's own thread sends to it, and must never wait
+    def _watch(self, socket: zmq.Socket[bytes], read: Callable[[], None]) -> None:
         self._sockets.append(socket)
         self._loop.add_reader(cast(int, socket.fd), read)
         self._loop.call_soon(read)
-        return socket
 
     def _answer_handshakes(self) -> None:
         while _is_readable(self._handshakes):
@@ -116,10 +114,8 @@ class OwnerGate(Gate):
         self._first_handshakes: dict[int, int] = {}  # by open descriptor: the lowest number that it can get
         self._strangers: set[int] = set()
         self._peers: dict[str, Peer] = {}  # a cache, by user id
-        address = f"inproc://{uuid.uuid4()}"
-        listening.monitor(address, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
-        self._monitor = self._open(listening.context, zmq.PAIR, self._follow_connections)
-        self._monitor.connect(address)
+        self._monitor = open_monitor(listening, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._watch(self._monitor, self._follow_connections)
 
     def peer(self, route: bytes, frame: zmq.Frame) -> Peer:
         user_id = _mark(frame, "User-Id")

@@ -7,7 +7,7 @@ So whatever touches a socket ends by asking it whether there is something to rea
 import asyncio
 import contextlib
 import logging
-import uuid
+import os
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
@@ -22,6 +22,7 @@ from disagg_transfer.wire.common import Decoder, Message, Refused, encode, frame
 from disagg_transfer.wire.gates import Gate, KeyGate, OwnerGate
 from disagg_transfer.wire.gates import Peer as Peer
 from disagg_transfer.wire.keys import Keys
+from disagg_transfer.wire.monitors import open_monitor
 
 log = logging.getLogger(__name__)
 M = TypeVar("M")
@@ -191,7 +192,7 @@ class Listener(_Socket, Generic[M]):
 
     def close(self, linger_ms: int = 0) -> None:
         if not self._closed:
-            self._socket.monitor(None, 0)  # or ZMQ's thread would wait for ever to report to a closed gate
+            self._socket.monitor(None, 0)
         super().close(linger_ms)
         self._gate.close()
 
@@ -269,15 +270,19 @@ class Dialer(_Socket, Generic[M]):
         self._decode, self._on_messages, self._on_lost = decoder, on_messages, on_lost
         self._backlog = _Backlog()
         self._monitor: zmq.Socket[bytes] | None = None
+        self._connection: tuple[int, os.stat_result] | None = None  # known from its first frame
         self._socket.connect_timeout = 2000  # the kernel's own retries back off for minutes
         if keys is not None:
             self._socket.curve_secretkey = keys.secret.encode()
             self._socket.curve_publickey = keys.public.encode()
             self._socket.curve_serverkey = keys.service.encode()
         if on_lost is not None:
-            events = zmq.EVENT_DISCONNECTED | sum(_HANDSHAKE_FAILURES)
-            self._monitor = self._socket.get_monitor_socket(events, f"inproc://{uuid.uuid4()}")
-            self._loop.add_reader(self._monitor.fd, self._on_monitor)
+            try:
+                self._monitor = open_monitor(self._socket, zmq.EVENT_DISCONNECTED | sum(_HANDSHAKE_FAILURES))
+            except zmq.ZMQError:
+                self.close()
+                raise
+            self._loop.add_reader(cast(int, self._monitor.fd), self._on_monitor)
             self._loop.call_soon(self._on_monitor)
         try:
             self._socket.connect(address)
@@ -294,15 +299,24 @@ class Dialer(_Socket, Generic[M]):
         self._backlog.add(message)
 
     def close(self, linger_ms: int = 0) -> None:
-        if self._monitor is not None:
+        if self._monitor is not None and not self._closed:
             self._loop.remove_reader(cast(int, self._monitor.fd))
             self._socket.monitor(None, 0)
             self._monitor.close(0)
             self._monitor = None
         super().close(linger_ms)
 
+    def leave_to_parent(self) -> None:
+        """In a forked child, in place of `close`: ZMQ's state and the loop's are the parent's."""
+        if self._connection and not self._closed:
+            descriptor, file = self._connection
+            with contextlib.suppress(OSError):
+                if os.path.samestat(os.fstat(descriptor), file):  # ZMQ may have closed it since
+                    os.closerange(descriptor, descriptor + 1)  # gevent's `os.close` may put it off
+        self._closed = True
+
     def _on_monitor(self) -> None:
-        if self._monitor is not None and self._on_lost and self._monitor.poll(0):
+        if not self._closed and self._monitor and self._on_lost and self._monitor.poll(0):
             event = parse_monitor_message(self._monitor.recv_multipart())["event"]
             self._turn()  # the far end's last words
             if not self._closed:
@@ -310,8 +324,13 @@ class Dialer(_Socket, Generic[M]):
                 self._on_lost(_HANDSHAKE_FAILURES.get(zmq.Event(event)))
 
     def _read(self) -> None:
+        frame = self._next_frame()
+        if self._connection is None:
+            with contextlib.suppress(OSError, zmq.ZMQError):  # it is lost already
+                descriptor = frame.get(zmq.SRCFD)
+                self._connection = descriptor, os.fstat(descriptor)
         try:
-            messages = self._decode(_contents(self._next_frame()))
+            messages = self._decode(_contents(frame))
         except ProtocolError as error:
             # A message is missing, so the connection's state can no longer be trusted.
             log.warning("%s", error)
