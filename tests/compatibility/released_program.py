@@ -1,0 +1,98 @@
+"""A user's program, run with the released package: `released_program.py ADDRESS`."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import disagg_transfer
+from disagg_transfer import (
+    AsyncClient,
+    Client,
+    DuplicateRequest,
+    Event,
+    PayloadError,
+    RequestCancelled,
+    RequestFailed,
+    RequestTimedOut,
+    Unreachable,
+)
+
+HOLD = {"last": [("hold",)]}
+STATUS = "pipeline requests roles workers clients buffered_bytes bad_messages violations recent_violations"
+ROLE_STATUS = "name waiting jobs_done retries seconds"
+WORKER_STATUS = """
+    name role address state transport pid runner_pids concurrency jobs_open jobs_done send_pool_bytes
+    send_used_bytes receive_pool_bytes receive_used_bytes overflow_used_bytes overflows used_bytes kept_bytes
+    lent_bytes quarantined_bytes fences received_bytes arrivals checks verified_bytes sweeps slots_reused
+    violations injected advance_grants_used runner_restarts bad_messages
+"""
+
+
+def raised(kind, call, *arguments, **options):
+    try:
+        call(*arguments, **options)
+    except kind as error:
+        return error
+    raise AssertionError(f"no {kind.__name__}")
+
+
+def has(fields, found):
+    assert not (missing := set(fields.split()) - set(found)), missing
+
+
+def payloads(client):
+    plain = {"text": "a" * 2000, "nested": [(1, None), {2: b"x"}], "large": 1 << 80}
+    assert client.run(plain) == plain
+    for size in (1000, 5 << 20):
+        array = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
+        assert np.array_equal(client.run({"array": array})["array"], array)
+
+
+def events(client):
+    request = client.submit({}, params={"first": [("emit", "a")], "last": [("emit", "b"), ("crash", 1)]})
+    assert list(request.events()) == [Event("first", 1, "a"), Event("last", 1, "b"), Event("last", 2, "b")]
+    assert request.result() == {}
+
+
+def errors(client):
+    failed = raised(RequestFailed, client.run, {}, params={"last": [("fail", "broken")]})
+    assert (failed.kind, failed.role, failed.worker) == ("handler", "last", "last-0")
+    assert failed.error_type == "KeyError" and "broken" in failed.message and "fail" in failed.traceback
+    raised(RequestTimedOut, client.run, {}, params=HOLD, timeout=0.01)
+    raised(PayloadError, client.run, {"too large": bytes(9 << 20)})
+    raised(Unreachable, client.drain, "nobody")
+    held = client.submit({}, params=HOLD, request_id="held")
+    raised(DuplicateRequest, client.submit, {}, request_id="held")
+    assert client.cancel("held")
+    raised(RequestCancelled, held.result)
+
+
+def status(client):
+    client.run({}, request_id="traced")
+    pipeline, trace = client.status(), client.trace("traced")
+    has(STATUS, pipeline)
+    has("total active by_state", pipeline["requests"])
+    has(ROLE_STATUS, pipeline["roles"][0])
+    has(WORKER_STATUS, pipeline["workers"][0])
+    has("request_id state worker attempts error history", client.status("traced"))
+    has("role worker attempt outcome path spans", trace["jobs"][0])
+    has("phase start_s duration_s", trace["jobs"][0]["spans"][0])
+    assert (trace["state"], client.status("unknown"), client.violations()) == ("done", None, [])
+    assert sorted(client.flush()) == ["first-0", "last-0"]
+
+
+async def awaited(address):
+    async with AsyncClient(address) as client:
+        request = await client.submit({"n": 1}, params={"last": [("emit", "a")]})
+        assert [event.value async for event in request.events()] == ["a"]
+        assert await request.result() == {"n": 1}
+
+
+if __name__ == "__main__":
+    assert Path(disagg_transfer.__file__).is_relative_to(Path.cwd()), "this is not the released package"
+    with Client(sys.argv[1]) as client:
+        for check in (payloads, events, errors, status):
+            check(client)
+    asyncio.run(awaited(sys.argv[1]))
