@@ -1,12 +1,13 @@
 """Has the pipeline draw a prompt, and saves the image."""
 
 import argparse
+import contextlib
 import sys
 from pathlib import Path
 
 from PIL import Image
 
-from disagg_transfer import Client, DisaggError
+from disagg_transfer import Client, DisaggError, Restarted
 from disagg_transfer.config import load_config
 
 
@@ -14,8 +15,9 @@ def draw(prompt: str, steps: int, seed: int, output: Path) -> None:
     config = load_config(Path(__file__).with_name("pipeline.toml"))
     with Client(config.controller.address) as client:
         request = client.submit({"prompt": prompt}, params={"steps": steps, "seed": seed})
-        for event in request.events():
-            print(f"\rStep {event.value['step']} of {event.value['steps']}", end="", flush=True)
+        with contextlib.suppress(Restarted):  # the image comes all the same
+            for event in request.events():
+                print(f"\rStep {event.value['step']} of {event.value['steps']}", end="", flush=True)
         Image.fromarray(request.result()["image"]).save(output)
     print(f"\nSaved {output}")
 
