@@ -263,7 +263,8 @@ class Clients:
                 self._free_result(unfetched)
             client.results[request.token] = self._results[held.ticket] = held
             payload = Parcel(payload.size, payload.seal, ticket=held.ticket)
-        self._context.send(client, wire.Result(request.token, payload, request.producer.name))
+        attempts = {role: n for role, n in zip(self._context.roles, request.attempts, strict=True) if n > 1}
+        self._context.send(client, wire.Result(request.token, payload, request.producer.name, attempts))
 
     def _forget_result(self, request: Request) -> None:
         if request in self._awaiting_room:

@@ -69,6 +69,12 @@ def test_an_attempt_that_differs_raises_restarted_and_can_then_be_read_whole(cli
     assert request.result() == {"n": 1}
 
 
+def test_an_attempt_that_emits_nothing_differs(pipeline, gate):
+    request = read_two_and_lose_the_runner(pipeline.client, gate, again=[])
+    with pytest.raises(Restarted):
+        next(request.events())
+
+
 def test_with_restarts_every_attempt_s_events_come(pipeline):
     request = pipeline.client.submit(
         {}, params={"first": [("emit", "a")], "last": [("emit", "b"), ("crash", 1)]}
