@@ -1,6 +1,7 @@
 """The soak's processes, and the kills and freezes that it deals them."""
 
 import contextlib
+import ctypes
 import os
 import random
 import signal
@@ -9,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from disagg_transfer import libc
 from tests.support.cluster import COMMAND, Cluster, role
 
 ROLES = ("a", "b", "c")
@@ -18,6 +20,7 @@ NEVER_KILLED = ("a-0", "c-0")
 # This one has same_host off, so that loans and pushes are both in use all the time.
 PUSHES_ONLY = "b-1"
 WORKER_TIMEOUT_S = 2.0
+_SYS_PIDFD_SEND_SIGNAL = 424  # conda-forge's Python has no function for it
 
 
 class Faults:
@@ -103,7 +106,7 @@ class Faults:
         daemon = self._cluster.processes[name].pid
         for pid in self._cluster.worker(name).get("runner_pids", ()):
             with contextlib.suppress(OSError):
-                runner = os.pidfd_open(pid)
+                runner = libc.process_descriptor(pid)
                 if f"\nPPid:\t{daemon}\n" in Path(f"/proc/{pid}/status").read_text():
                     return runner
                 os.close(runner)
@@ -111,5 +114,5 @@ class Faults:
 
 
 def _signal(pidfd: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(pidfd, number)
+    """Does nothing if that process has ended."""
+    ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)))

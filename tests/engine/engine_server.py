@@ -11,6 +11,7 @@ from ctypes import addressof, c_char
 from pathlib import Path
 from typing import Any
 
+from disagg_transfer import libc
 from disagg_transfer.engine import Engine
 
 
@@ -35,7 +36,7 @@ class Server:
 
     def open(self, size: int, byte: int, same_file_as: int | None, plain: bool) -> int:
         """With `plain`, registers the test's own mapping in place of a window, as a GPU pool is."""
-        fd = os.memfd_create("test-window") if same_file_as is None else os.dup(self._files[same_file_as])
+        fd = libc.memory_file("test-window") if same_file_as is None else os.dup(self._files[same_file_as])
         os.ftruncate(fd, size)
         view = mmap.mmap(fd, size)
         if plain:
