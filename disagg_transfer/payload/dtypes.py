@@ -24,9 +24,15 @@ def is_tensor(value: object) -> bool:
 
 
 @cache
-def torch_dtypes() -> dict[str, Any]:
+def imported_torch() -> Any:
     import torch
 
+    return torch
+
+
+@cache
+def torch_dtypes() -> dict[str, Any]:
+    torch = imported_torch()
     return {name: getattr(torch, name) for name in _TORCH_NAMES if hasattr(torch, name)}
 
 
@@ -47,6 +53,5 @@ def numpy_dtype(name: str) -> np.dtype[Any] | None:
 @cache
 def bits_dtype(item_size: int) -> Any:
     """A torch dtype of this size that numpy and every kernel know, and copy unchanged."""
-    import torch
-
+    torch = imported_torch()
     return {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}[item_size]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from disagg_transfer.errors import PayloadError
-from disagg_transfer.payload import gpu
+from disagg_transfer.payload import gpu, modes
 from disagg_transfer.payload.copying import (
     DEVICE_BLOCK_BYTES,
     as_host_array,
@@ -15,10 +15,9 @@ from disagg_transfer.payload.copying import (
     copy_array,
     copy_tensor,
 )
-from disagg_transfer.payload.dtypes import is_tensor
 from disagg_transfer.payload.format import Stored, StoredTensor
 from disagg_transfer.payload.parts import Parts
-from disagg_transfer.payload.selection import Selection, checked_dim, checked_integer, narrow, select
+from disagg_transfer.payload.selection import Selection, checked_dim, checked_integer, narrow
 from disagg_transfer.payload.views import ordinary_empty
 
 
@@ -57,29 +56,25 @@ class Loader:
         self._copies: gpu.SideCopies | None = None
 
     def load(self, stored: Stored, share: Share | None) -> Any:
-        if self._hands_out_views or type(stored) is not StoredTensor:
+        if type(stored) is not StoredTensor:
             view = self.parts.view(stored)
-            return _contiguous(share.of(view)) if share else view
-        view = self._pinned.view(stored)
-        return self._copy_to_device(share.of(view) if share else view)
+            return view if share is None else _contiguous(share.of(view))
+        if not modes.any_is_on():
+            return self._load_tensor(stored, share)
+        with modes.set_aside():
+            return self._load_tensor(stored, share)
 
-    def match_pages(
-        self, stored: Stored, share: Share | None, cache: Any, pages: Any, dim: int
-    ) -> tuple[Selection, Any]:
-        """Checks that a stored tensor fits the pages. Returns the arguments of `copy_to_pages`."""
-        as_tensor = type(stored) is StoredTensor
-        if not (is_tensor(cache) if as_tensor else isinstance(cache, np.ndarray)):
-            wanted = "torch tensor" if as_tensor else "numpy array"
-            raise PayloadError(f"the cache must be a {wanted}, not {type(cache).__qualname__}")
-        view = (self._pinned if as_tensor and cache.is_cuda else self.parts).view(stored)
+    def view_for_pages(self, stored: Stored, share: Share | None, pages: Selection) -> Any:
+        """What `copy_to_pages` is to copy, if it fits."""
+        cache = pages.cache
+        view = (self._pinned if getattr(cache, "is_cuda", False) else self.parts).view(stored)
         view = share.of(view) if share else view
-        selection = select(cache, pages, dim)
-        if view.dtype != cache.dtype or tuple(view.shape) != selection.shape:
+        if view.dtype != cache.dtype or tuple(view.shape) != pages.shape:
             raise PayloadError(
                 f"the input is {tuple(view.shape)} of {view.dtype}, "
-                f"and the pages are {selection.shape} of {cache.dtype}"
+                f"and the pages are {pages.shape} of {cache.dtype}"
             )
-        return selection, view
+        return view
 
     def copy_to_pages(self, selection: Selection, view: Any) -> None:
         into, out_of = as_host_array(selection), as_host_array(view)
@@ -90,13 +85,30 @@ class Loader:
         else:
             device = selection.cache.device if selection.cache.is_cuda else view.device
             # The caller's kernels may still be reading what the pages held before.
-            with self._side_copies().on(device, after_caller=True, before_caller=True):
+            with (
+                self._side_copies().on(device, after_caller=True, before_caller=True),
+                sys.modules["torch"].inference_mode(),  # else a cache that was made in it refuses writes
+            ):
                 for pages, block in blocks(selection, view, DEVICE_BLOCK_BYTES):
                     copy_tensor(pages, block)
 
     def wait(self) -> None:
         if self._copies is not None:
             self._copies.wait()
+
+    def _load_tensor(self, stored: Stored, share: Share | None) -> Any:
+        if not self._hands_out_views:
+            view = self._pinned.view(stored)
+            return self._copy_to_device(share.of(view) if share else view)
+        whole = self.parts.view(stored)
+        if share is None:
+            return whole
+        part = share.of(whole)
+        if not (part.nbytes and part.is_contiguous()):
+            return _copy_of(part)
+        # A tensor of its own over the same bytes, or `torch.save` would write every rank's part.
+        offset = stored.offset + part.storage_offset() * part.itemsize
+        return self.parts.view(StoredTensor(offset, part.nbytes, stored.dtype, tuple(part.shape)))
 
     def _copy_to_device(self, view: Any) -> Any:
         torch = sys.modules["torch"]
@@ -122,9 +134,11 @@ class Loader:
         return self._copies
 
 
-def _contiguous(view: Any) -> Any:
-    if view.flags.c_contiguous if isinstance(view, np.ndarray) else view.is_contiguous():
-        return view
+def _contiguous(array: np.ndarray[Any, Any]) -> Any:
+    return array if array.flags.c_contiguous else _copy_of(array)
+
+
+def _copy_of(view: Any) -> Any:
     copy = ordinary_empty(view.shape, view.dtype)
     copy_array(as_host_array(copy), as_host_array(view))
     return copy

@@ -1,6 +1,7 @@
 """The values whose bytes go into a payload's data, checked and described."""
 
 import sys
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ from msgspec.msgpack import Ext
 
 from disagg_transfer.errors import PayloadError
 from disagg_transfer.payload.dtypes import is_tensor, numpy_dtype, torch_dtype_name
+from disagg_transfer.payload.extra_state import refuse_extra_state
 from disagg_transfer.payload.format import ARRAY, MAX_DIMENSIONS, TENSOR
 from disagg_transfer.payload.markers import Pages
 from disagg_transfer.payload.selection import select
@@ -54,13 +56,16 @@ def string_source(code: int, encoded: bytes) -> Source:
 
 def tensor_source(tensor: Any) -> Source:
     torch = sys.modules["torch"]
-    if type(tensor) is not torch.Tensor:
-        tensor = _plain_tensor(tensor)
+    if type(tensor) is not torch.Tensor or tensor.__dict__:
+        original, tensor = tensor, plain_tensor(tensor)
+        refuse_extra_state(original)
+    if _has_named_tensors() and tensor.has_names():
+        raise PayloadError("this tensor would arrive without its dimensions' names: send `rename(None)`")
     dtype = torch_dtype_name(tensor.dtype)
     if dtype is None:
         raise PayloadError(f"a tensor of dtype {tensor.dtype} cannot be sent")
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise PayloadError("a sparse or nested tensor cannot be sent: make it dense")
+        raise PayloadError("the tensor is sparse or nested: make it dense")
     shape, size = tuple(tensor.shape), tensor.nbytes
     if len(shape) > MAX_DIMENSIONS:
         raise PayloadError(f"a tensor cannot have more than {MAX_DIMENSIONS} dimensions")
@@ -70,14 +75,22 @@ def tensor_source(tensor: Any) -> Source:
         address, on_host = 0, False
     # Without storage, as after FSDP frees a parameter, the address is only the view's offset.
     if (size and address <= tensor.storage_offset() * tensor.itemsize) or (not on_host and tensor.is_meta):
-        raise PayloadError(f"this tensor on device {tensor.device} has no data to send")
+        raise PayloadError(f"this tensor on device {tensor.device} has no data")
     if not (on_host and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         address, tensor = 0, tensor.detach()
     return Source(TENSOR, tensor, dtype, shape, size, address)
 
 
-def _plain_tensor(tensor: Any) -> Any:
+@cache
+def _has_named_tensors() -> bool:
+    return hasattr(sys.modules["torch"].Tensor, "has_names")
+
+
+def plain_tensor(tensor: Any) -> Any:
+    """The same memory, with neither subclass nor attributes."""
     torch = sys.modules["torch"]
+    if type(tensor) is torch.Tensor:
+        return tensor.detach()
     wraps_others = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wraps_others or torch.nn.parameter.is_lazy(tensor):
         raise PayloadError(f"a {type(tensor).__qualname__} has no data of its own: send a plain tensor")
@@ -85,12 +98,17 @@ def _plain_tensor(tensor: Any) -> Any:
 
 
 def _array_source(value: Any) -> Source:
-    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
-        raise PayloadError("a masked array cannot be sent: send its data and its mask")
+    if type(value) is not np.ndarray:
+        if isinstance(value, np.ma.MaskedArray):
+            raise PayloadError("a masked array cannot be sent: send its data and its mask")
+        if type(value) is not value.dtype.type:
+            refuse_extra_state(value)
     array = np.asarray(value)
     dtype = array.dtype.str
     if numpy_dtype(dtype) is None or array.dtype.names:
         raise PayloadError(f"an array of dtype {array.dtype} cannot be sent")
+    if array.dtype.metadata:
+        raise PayloadError("this array would arrive without its dtype's metadata: send that beside it")
     address = array.ctypes.data if array.flags.c_contiguous else 0
     return Source(ARRAY, array, dtype, array.shape, array.nbytes, address)
 
@@ -98,6 +116,6 @@ def _array_source(value: Any) -> Source:
 def _pages_source(pages: Pages) -> Source:
     if isinstance(pages.cache, Pages):
         raise PayloadError("the cache of Pages must be a tensor or an array")
-    cache = source_of(pages.cache)
-    selection = select(cache.data, pages.pages, pages.dim)
-    return Source(cache.code, selection, cache.dtype, selection.shape, selection.nbytes)
+    whole = source_of(pages.cache)
+    selection = select(whole.data, pages.pages, pages.dim)
+    return Source(whole.code, selection, whole.dtype, selection.shape, selection.nbytes)

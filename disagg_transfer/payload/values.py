@@ -6,6 +6,7 @@ from typing import Any
 
 from disagg_transfer.errors import DisaggError, PayloadError
 from disagg_transfer.limits import NESTING_DEPTH
+from disagg_transfer.payload.caches import plan_copies
 from disagg_transfer.payload.format import (
     TUPLE_MARK,
     StoredArray,
@@ -17,7 +18,6 @@ from disagg_transfer.payload.format import (
 )
 from disagg_transfer.payload.loading import Loader, Share
 from disagg_transfer.payload.paths import name_path
-from disagg_transfer.payload.selection import distinct_pages
 
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 
@@ -94,18 +94,8 @@ class Values(Mapping[str, Any]):
         if shard_dim is None and (start is not None or length is not None):
             raise PayloadError("`start` and `length` need `shard_dim`")
         share = None if shard_dim is None else Share(shard_dim, start, length, self._rank, self._ranks)
-        try:
-            pages = distinct_pages(pages)  # once for all layers
-        except PayloadError as error:
-            raise PayloadError(f"{name_path([key], 'inputs')}: {error}") from None
-        copies = []
-        for path, stored, layer in _layers(self._manifest[key], cache, (key,)):
-            try:
-                copies.append(loader.match_pages(stored, share, layer, pages, dim))
-            except PayloadError as error:
-                raise PayloadError(f"{name_path(path, 'inputs')}: {error}") from None
-        for selection, view in copies:
-            loader.copy_to_pages(selection, view)
+        for copy in plan_copies(loader, key, self._manifest[key], share, cache, pages, dim):
+            loader.copy_to_pages(copy.target, copy.view)
         self.load_s += perf_counter() - started
 
     def close(self) -> None:
@@ -149,21 +139,3 @@ def _build(node: Any, loader: Loader, share: Share | None, depth: int) -> Any:
     if kind is dict and all(type(key) is str or type(key) is int for key in node):
         return {key: _build(item, loader, share, depth + 1) for key, item in node.items()}
     raise damaged("the manifest has a key or value of a type that the format lacks")
-
-
-def _layers(node: Any, cache: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any, Any]]:
-    """Pairs each stored tensor with the cache tensor in the same place."""
-    if len(path) > NESTING_DEPTH:
-        raise damaged(f"it nests more than {NESTING_DEPTH} deep")
-    if type(node) is list and node and node[0] is TUPLE_MARK:
-        node = node[1:]
-    if isinstance(node, StoredTensor | StoredArray):
-        yield path, node, cache
-    elif type(node) is list and isinstance(cache, list | tuple) and len(node) == len(cache):
-        for index, item in enumerate(node):
-            yield from _layers(item, cache[index], (*path, index))
-    elif type(node) is dict and isinstance(cache, Mapping) and node.keys() == set(cache):
-        for key, item in node.items():
-            yield from _layers(item, cache[key], (*path, key))
-    elif node is not None:  # None stands for a layer that has no cache
-        raise PayloadError(f"{name_path(path, 'inputs')}: the input and the cache differ in structure")

@@ -60,7 +60,8 @@ def tensor_view(data: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     if not data:
         return torch.empty(shape, dtype=dtype, device="cpu")
     flat = torch.frombuffer(data, dtype=dtype)
-    return flat if len(shape) == 1 else flat.view(*shape or ((),))
+    # Shaped in place: a view of it would refuse `detach_`, and share its autograd history with its base.
+    return flat if len(shape) == 1 else flat.resize_(*shape or ((),))
 
 
 def array_view(data: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:

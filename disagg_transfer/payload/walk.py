@@ -8,6 +8,7 @@ from msgspec.msgpack import Ext
 
 from disagg_transfer.errors import PayloadError
 from disagg_transfer.limits import KIB, MANIFEST_BYTES, NESTING_DEPTH
+from disagg_transfer.payload.extra_state import refuse_extra_state
 from disagg_transfer.payload.format import BIG_INT, BYTES, STR, TUPLE
 from disagg_transfer.payload.markers import Shard
 from disagg_transfer.payload.shards import HeldShard
@@ -81,6 +82,8 @@ class Walk:
         return source
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+        if type(mapping) is not dict and type(mapping) is not Values:
+            refuse_extra_state(mapping)
         path = self._enter(len(mapping))
         tree = {}
         for key, value in mapping.items():
@@ -95,9 +98,13 @@ class Walk:
                 raise PayloadError(f"a key here must be {allowed}, not {type(key).__qualname__}")
             tree[key] = self._value(value)
         path.pop()
+        if len(tree) < len(mapping):
+            raise PayloadError("has a key twice, and only one of its values would arrive")
         return tree
 
     def _sequence(self, sequence: Sequence[Any]) -> list[Any]:
+        if type(sequence) is not list and type(sequence) is not tuple:
+            refuse_extra_state(sequence)
         path = self._enter(len(sequence))
         tree: list[Any] = [_TUPLE_MARK] if isinstance(sequence, tuple) else []
         for index, value in enumerate(sequence):

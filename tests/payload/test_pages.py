@@ -85,3 +85,88 @@ def test_a_cache_that_does_not_fit_is_left_untouched(rest, pages, message):
     with pytest.raises(PayloadError, match=rf"^inputs\['kv'\].*{message}"):
         Values([pack({"kv": [torch.ones(2, 3)] * 2})]).load_pages("kv", [first, *rest], pages)
     assert not first.any()
+
+
+def layer():
+    return torch.zeros(4, 3)
+
+
+@pytest.mark.parametrize(
+    ("sent", "rest"),
+    [
+        (None, layer()),
+        (None, [None]),
+        ([], None),
+        ({"k": None}, {"k": layer()}),
+        ({"k": None}, {"v": None}),
+        (torch.ones(2, 3), None),
+        (1, layer()),
+    ],
+)
+def test_none_pairs_only_with_none(sent, rest):
+    first = layer()
+    with pytest.raises(PayloadError, match=r"^inputs\['kv'\]\[1\]"):
+        Values([pack({"kv": [torch.ones(2, 3), sent]})]).load_pages("kv", [first, rest], [0, 1])
+    assert not first.any()
+
+
+def freed():
+    tensor = layer()
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+UNWRITABLE = {
+    "read-only": lambda first: np.frombuffer(bytes(48), "f4").reshape(4, 3),
+    "expanded pages": lambda first: torch.zeros(3).expand(4, 3),
+    "expanded items": lambda first: torch.zeros(4, 1).expand(4, 3),
+    "overlapping pages": lambda first: torch.zeros(6).unfold(0, 3, 1),
+    "the first layer": lambda first: first,
+    "the first layer as an array": lambda first: first.numpy(),
+    "the first layer shifted": lambda first: first[1:],
+    "the first layer transposed": lambda first: first.view(3, 4).t(),
+    "meta": lambda first: first.to("meta"),
+    "sparse": lambda first: first.to_sparse(),
+    "freed": lambda first: freed(),
+}
+
+
+@pytest.mark.parametrize("make", UNWRITABLE.values(), ids=UNWRITABLE)
+def test_a_cache_that_cannot_hold_the_pages_is_left_untouched(make):
+    first, other = layer(), torch.full((2, 3), 2.0)
+    second = make(first)
+    inputs = Values([pack({"kv": [torch.ones(2, 3), other if torch.is_tensor(second) else other.numpy()]})])
+    with pytest.raises(PayloadError, match=r"^inputs\['kv'\]\[1\]"):
+        inputs.load_pages("kv", [first, second], [0, 1])
+    assert not first.any()
+
+
+NEIGHBOURS = {
+    "one after another": lambda: torch.zeros(3, 4, 3).unbind(0),
+    "within each page": lambda: torch.zeros(4, 3, 3).unbind(1),
+    "within each item": lambda: torch.zeros(4, 3, 3).unbind(2),
+    "unevenly": lambda: [whole[:, index] for whole in [torch.zeros(4, 4, 3)] for index in (3, 0, 1)],
+    "offset in one pool": lambda: [whole[start:] for whole in [torch.zeros(12, 3)] for start in (0, 4, 8)],
+}
+
+
+@pytest.mark.parametrize("make", NEIGHBOURS.values(), ids=NEIGHBOURS)
+def test_layers_may_be_views_of_one_tensor(make):
+    sent, cache = list(torch.randn(3, 2, 3)), make()
+    Values([pack({"kv": sent})]).load_pages("kv", cache, [3, 1])
+    assert_arrived([each[[3, 1]] for each in cache], sent)
+
+
+def test_layers_that_share_a_cache_may_bring_the_same_pages():
+    sent, shared = torch.randn(2, 3), layer()
+    Values([pack({"kv": [sent, sent]})]).load_pages("kv", [shared, shared], [3, 1])
+    assert_arrived(shared[[3, 1]], sent)
+
+
+@pytest.mark.parametrize("wrap", [memoryview, as_tensor])
+def test_a_cache_from_inference_mode_is_written_outside_it(wrap):
+    with torch.inference_mode():
+        cache = torch.zeros(4, 3, dtype=torch.complex64).conj()
+    sent = torch.randn(2, 3, dtype=torch.complex64)
+    Values([wrap(pack({"kv": sent}))]).load_pages("kv", cache, [3, 1])
+    assert_arrived(cache[[3, 1]].resolve_conj(), sent)

@@ -1,0 +1,29 @@
+"""Sets torch's thread-local modes aside. A tensor is loaded once, and outlives the mode of its first access."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from disagg_transfer.payload.dtypes import imported_torch
+
+
+def any_is_on() -> bool:
+    """Costs a tenth of `set_aside`. But for inference mode, torch has no public way to ask."""
+    torch = imported_torch()
+    return bool(
+        torch.is_inference_mode_enabled()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+@contextmanager
+def set_aside() -> Iterator[None]:
+    torch = imported_torch()
+    with (
+        torch.inference_mode(False),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+    ):
+        yield
