@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from xxhash import xxh3_64, xxh3_64_digest
 
-from disagg_transfer.errors import ProtocolError
+from disagg_transfer.errors import PayloadError, ProtocolError
 from disagg_transfer.limits import INLINE_BYTES, KIB, MIB
 from disagg_transfer.payload.format import FOOTER, Buffer, value_ranges
 from disagg_transfer.pool.segment import Span
@@ -14,6 +14,13 @@ DIGEST_BYTES = 8
 SAMPLES = 16
 SAMPLE_BYTES = KIB
 _EFFORT_PER_MANIFEST_BYTE = 4 * KIB  # sampling takes a fixed time for each tensor that the manifest names
+# Stands for the checksum of a payload with too many values to find its samples. No digest has this length.
+_NOT_SAMPLED = b"-"
+
+
+def matches(checksums: bytes, sealed: bytes) -> bool:
+    """A payload with too many values passes unchecked: it is not damaged, and every reader refuses it."""
+    return checksums in (sealed, _NOT_SAMPLED)
 
 
 def is_sampled(setting: str | None, size: int) -> bool:
@@ -70,7 +77,10 @@ def sampled_checksum(span: Span) -> bytes:
 
 def bytes_read(span: Span, sampled: bool) -> int:
     """By a check of an intact payload."""
-    return sum(size for _, size in _sampled_ranges(span)) if sampled else span.size
+    try:
+        return sum(size for _, size in _sampled_ranges(span)) if sampled else span.size
+    except PayloadError:
+        return 0
 
 
 def effort(span: Span, sampled: bool) -> int:
@@ -82,7 +92,7 @@ def effort(span: Span, sampled: bool) -> int:
 
 
 def _sampled_ranges(span: Span) -> list[tuple[int, int]]:
-    *values, manifest = value_ranges(span.read, span.size)
+    *values, manifest = value_ranges(span.read, span.size, limited=True)
     return [*(sample for value in values for sample in _samples(*value)), manifest]
 
 
@@ -102,3 +112,5 @@ def checksums_of(span: Span, sampled: bool) -> bytes:
         return sampled_checksum(span)
     except ProtocolError:
         return b""
+    except PayloadError:
+        return _NOT_SAMPLED

@@ -7,7 +7,7 @@ tells another job's payload from a damaged one.
 
 from xxhash import xxh3_64_intdigest
 
-from disagg_transfer.canary.checksums import BLOCK_BYTES, DIGEST_BYTES, checksums_of
+from disagg_transfer.canary.checksums import BLOCK_BYTES, DIGEST_BYTES, checksums_of, matches
 from disagg_transfer.payload.format import FOOTER, Buffer
 from disagg_transfer.pool.segment import Span
 from disagg_transfer.wire.common import Seal, Violation, encode
@@ -46,7 +46,7 @@ def check_whole(
         return violation
     span = Span.of(data)
     checksums = checksums or checksums_of(span, seal.sampled)
-    return None if checksums == seal.checksums else explain_mismatch(seal, span, checksums)
+    return None if matches(checksums, seal.checksums) else explain_mismatch(seal, span, checksums)
 
 
 def explain_mismatch(seal: Seal, span: Span, checksums: bytes) -> Violation:

@@ -123,7 +123,7 @@ class Submission:
         if isinstance(self._outcome, DisaggError):
             raise self._outcome.with_traceback(None)
         if self._result is None:
-            self._result = dict(Values([self._outcome]))
+            self._result = dict(Values([self._outcome], limited=True))
         return self._result
 
     def _sealed(self, welcome: wire.Welcome) -> Parcel:

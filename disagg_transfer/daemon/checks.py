@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from disagg_transfer.canary.checksums import bytes_read, inline_checksum, is_sampled
+from disagg_transfer.canary.checksums import bytes_read, inline_checksum, is_sampled, matches
 from disagg_transfer.canary.seal import explain_mismatch, signed
 from disagg_transfer.daemon.context import Context
 from disagg_transfer.daemon.slots import Slot, total_size
@@ -43,7 +43,7 @@ def check_slots(
     context: Context, seal: Seal, slots: list[Slot], then: Callable[[Violation | None], None]
 ) -> None:
     def hashed(checksums: bytes) -> None:
-        span, intact = context.span(slots), checksums == seal.checksums
+        span, intact = context.span(slots), matches(checksums, seal.checksums)
         _count(context, bytes_read(span, seal.sampled) if intact else 0)
         then(None if intact else explain_mismatch(seal, span, checksums))
 

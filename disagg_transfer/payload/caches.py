@@ -1,4 +1,4 @@
-"""Pairs a payload's tensors with the layers of a cache. Whatever can go wrong does so here, before any write."""
+"""Pairs a payload's tensors with the layers of a cache, and makes every check before any write."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple

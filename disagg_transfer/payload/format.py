@@ -10,6 +10,7 @@ import msgspec
 
 from disagg_transfer.errors import ProtocolError
 from disagg_transfer.limits import KIB, MANIFEST_BYTES
+from disagg_transfer.payload.counting import check_value_count
 
 Buffer: TypeAlias = bytes | bytearray | memoryview | mmap.mmap
 
@@ -72,15 +73,20 @@ def damaged(reason: object) -> ProtocolError:
     return ProtocolError(f"damaged payload: {reason}")
 
 
-def read_manifest(read: Callable[[int, int], Buffer], size: int) -> tuple[dict[str, Any], list[Stored], int]:
-    """Returns the manifest, the stored values in it (all within the data), and the data's size."""
+def read_manifest(
+    read: Callable[[int, int], Buffer], size: int, limited: bool
+) -> tuple[dict[str, Any], list[Stored], int]:
+    """Returns the manifest, the stored values in it (all within the data), and the data's size.
+
+    If `limited`, it raises PayloadError for more values than a pipeline accepts.
+    """
     if size < FOOTER.size:
         raise damaged(f"{size} bytes cannot hold a footer")
     manifest_size, _ = FOOTER.unpack(read(size - FOOTER.size, FOOTER.size))
     data_size = size - FOOTER.size - manifest_size
     if data_size < 0 or data_size % ALIGNMENT or manifest_size > MANIFEST_BYTES:
         raise damaged(f"a manifest of {manifest_size} bytes does not fit a payload of {size}")
-    manifest, stored = _decode(read(data_size, manifest_size), manifest_size)
+    manifest, stored = _decode(read(data_size, manifest_size), manifest_size, limited)
     if type(manifest) is not dict:
         raise damaged("the manifest is not a map")
     for key in manifest:
@@ -96,14 +102,16 @@ def read_manifest(read: Callable[[int, int], Buffer], size: int) -> tuple[dict[s
     return manifest, stored, data_size
 
 
-def value_ranges(read: Callable[[int, int], Buffer], size: int) -> list[tuple[int, int]]:
+def value_ranges(
+    read: Callable[[int, int], Buffer], size: int, limited: bool = False
+) -> list[tuple[int, int]]:
     """The (offset, size) of each stored value that has bytes, in order; last, of manifest and footer."""
-    _, stored, data_size = read_manifest(read, size)
+    _, stored, data_size = read_manifest(read, size, limited)
     ranges = sorted((value.offset, value.size) for value in stored if value.size)
     return [*ranges, (data_size, size - data_size)]
 
 
-def _decode(encoded: Buffer, size: int) -> tuple[Any, list[Stored]]:
+def _decode(encoded: Buffer, size: int, limited: bool) -> tuple[Any, list[Stored]]:
     stored: list[Stored] = []
 
     def decode_extension(code: int, body: bytes) -> object:
@@ -122,6 +130,10 @@ def _decode(encoded: Buffer, size: int) -> tuple[Any, list[Stored]]:
             checker = msgpack.Unpacker(max_buffer_size=size)
             checker.feed(encoded)
             checker.skip()
+            if checker.tell() < size:
+                raise ValueError("bytes follow it")
+            if limited:
+                check_value_count(memoryview(encoded))
         return msgpack.unpackb(encoded, ext_hook=decode_extension, strict_map_key=False), stored
     except (ValueError, TypeError, RecursionError, msgpack.UnpackException, msgspec.DecodeError) as error:
         raise damaged(f"the manifest does not decode ({type(error).__name__}: {error})") from None

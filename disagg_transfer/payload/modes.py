@@ -1,4 +1,4 @@
-"""Sets torch's thread-local modes aside. A tensor is loaded once, and outlives the mode of its first access."""
+"""Sets torch's thread-local modes aside: a tensor is loaded once, and outlives the mode of that moment."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -7,10 +7,13 @@ from typing import Any
 import msgspec
 
 from disagg_transfer.errors import PayloadError
-from disagg_transfer.limits import MANIFEST_BYTES
+from disagg_transfer.limits import MANIFEST_BYTES, REPEATED_BYTES
 from disagg_transfer.payload.adoption import adopt
+from disagg_transfer.payload.counting import too_much_structure
+from disagg_transfer.payload.footprints import Footprint
 from disagg_transfer.payload.format import FOOTER, aligned
 from disagg_transfer.payload.paths import name_path
+from disagg_transfer.payload.selection import whole_of
 from disagg_transfer.payload.shards import describe_shards, place_shards
 from disagg_transfer.payload.sources import Source
 from disagg_transfer.payload.staging import (
@@ -73,10 +76,7 @@ class Packer:
             offset += aligned(source.size)
         self._manifest = _encode_manifest(self._tree)
         if len(self._manifest) > MANIFEST_BYTES:
-            raise PayloadError(
-                f"{self._name_path(())}: its structure, numbers and short strings take "
-                f"{len(self._manifest)} bytes, and the limit is {MANIFEST_BYTES}: send them as tensors"
-            )
+            raise PayloadError(f"{self._name_path(())}: {too_much_structure()}")
         self._size = offset - self._origin + len(self._manifest) + FOOTER.size
         return self._size
 
@@ -105,6 +105,12 @@ class Packer:
     def to_bytes(self, stamp: int) -> bytearray:
         """The whole payload of a single rank, with copies of any adopted buffers."""
         size = self.lay_out() if self._size is None else self._size
+        # No pool has vouched for this size, and a client learns the controller's limit only later.
+        if size > REPEATED_BYTES and size > REPEATED_BYTES + _memory_behind(self._written):
+            raise PayloadError(
+                f"{self._name_path(())}: it takes {size} bytes, more than {REPEATED_BYTES} of which "
+                "repeat the same memory: send each tensor or string once, and unexpanded"
+            )
         payload = bytearray(self._origin + size)
         tail = self._tail(stamp)
         payload[-len(tail) :] = tail
@@ -113,3 +119,12 @@ class Packer:
 
     def _tail(self, stamp: int) -> bytes:
         return self._manifest + FOOTER.pack(len(self._manifest), stamp)
+
+
+def _memory_behind(sources: Sequence[Source]) -> int:
+    bounds = {Footprint.of(whole_of(source.data)).bounds() for source in sources if source.size}
+    total = reached = 0
+    for start, stop in sorted(bounds):
+        total += max(stop - max(start, reached), 0)
+        reached = max(reached, stop)
+    return total

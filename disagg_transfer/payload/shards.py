@@ -16,7 +16,7 @@ from disagg_transfer.payload.format import aligned
 from disagg_transfer.payload.markers import Shard
 from disagg_transfer.payload.paths import name_path
 from disagg_transfer.payload.selection import checked_dim, checked_integer, narrow, whole_of
-from disagg_transfer.payload.sources import Source, source_of
+from disagg_transfer.payload.sources import PageLists, Source, source_of
 
 
 class Piece(msgspec.Struct, array_like=True):
@@ -39,8 +39,8 @@ class HeldShard:
 
     whole: Source  # once placed
 
-    def __init__(self, path: tuple[Any, ...], shard: Shard) -> None:
-        self.source = source = source_of(shard.tensor)
+    def __init__(self, path: tuple[Any, ...], shard: Shard, page_lists: PageLists) -> None:
+        self.source = source = source_of(shard.tensor, page_lists)
         self.piece = Piece(
             name_path(()) + "".join(f"[{key!r}]" for key in path),
             source.dtype,

@@ -20,6 +20,6 @@ def pack_value(value: Any, what: str) -> bytes:
 
 def unpack_value(data: Buffer) -> Any:
     try:
-        return Values([bytearray(data)])["value"]
+        return Values([bytearray(data)], limited=True)["value"]
     except KeyError:
         raise damaged('it has no key "value"') from None

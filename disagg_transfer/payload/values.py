@@ -27,7 +27,8 @@ class Values(Mapping[str, Any]):
 
     Tensors on the CPU are views of `parts` and keep their owners alive. `pinned_parts` are the
     same bytes in pinned memory, for copies to the GPU. A damaged manifest raises ProtocolError,
-    here or when the damaged value is loaded.
+    here or when the damaged value is loaded. A pipeline's readers are `limited`: they raise
+    PayloadError for more values than it accepts.
     """
 
     def __init__(
@@ -38,9 +39,10 @@ class Values(Mapping[str, Any]):
         pinned_parts: Sequence[Any] | None = None,
         rank: int = 0,
         ranks: int = 1,
+        limited: bool = False,
     ) -> None:
         loader = Loader(parts, pinned_parts, device)
-        self._manifest = read_manifest(loader.parts.read, loader.parts.size)[0]
+        self._manifest = read_manifest(loader.parts.read, loader.parts.size, limited)[0]
         self._loader: Loader | None = loader
         self._loaded: dict[str, Any] = {}
         self._rank = rank

@@ -7,12 +7,18 @@ from typing import Any
 from msgspec.msgpack import Ext
 
 from disagg_transfer.errors import PayloadError
-from disagg_transfer.limits import KIB, MANIFEST_BYTES, NESTING_DEPTH
+from disagg_transfer.limits import KIB, MANIFEST_BYTES, NESTING_DEPTH, VALUE_COUNT
+from disagg_transfer.payload.counting import (
+    CONTAINER_WEIGHT,
+    EXTENSION_WEIGHT,
+    too_many_values,
+    too_much_structure,
+)
 from disagg_transfer.payload.extra_state import refuse_extra_state
 from disagg_transfer.payload.format import BIG_INT, BYTES, STR, TUPLE
 from disagg_transfer.payload.markers import Shard
 from disagg_transfer.payload.shards import HeldShard
-from disagg_transfer.payload.sources import Source, source_of, string_source, tensor_source
+from disagg_transfer.payload.sources import PageLists, Source, source_of, string_source, tensor_source
 from disagg_transfer.payload.values import Values
 
 LONG_STRING_BYTES = KIB  # a longer one goes with the data, so that the manifest stays small
@@ -32,15 +38,24 @@ class _BigInt:
 
 
 class Walk:
-    """One pass over the values. Whatever in the tree is not plain has an `extension` method."""
+    """One pass over the values. Whatever in the tree is not plain has an `extension` method.
 
-    __slots__ = ("_items", "_path", "_tensor_type", "shards", "sources")
+    What is shared counts each time, and is never copied each time: a few objects can unfold without end.
+    """
+
+    __slots__ = (
+        *("_long_strings", "_page_lists", "_path", "_string_bytes", "_tensor_type"),
+        *("_value_count", "shards", "sources"),
+    )
 
     def __init__(self) -> None:
         self.sources: list[Source] = []
         self.shards: list[HeldShard] = []
         self._path: list[Any] = []  # after an error, it still leads to the culprit
-        self._items = 0
+        self._value_count = 1  # each is counted as one by its container, and the top has none
+        self._string_bytes = 0
+        self._long_strings: dict[str, bytes] = {}
+        self._page_lists: PageLists = {}
         self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
 
     def run(self, values: Any, shards_only: bool, name_path: Callable[[Sequence[Any]], str]) -> Any:
@@ -58,18 +73,15 @@ class Walk:
         if kind is self._tensor_type:
             source = tensor_source(value)
         elif kind is int:
-            return _integer(value)
+            return value if -(1 << 63) <= value < 1 << 64 else self._big_integer(value)
         elif kind is float or kind is bool or value is None:
             return value
-        elif kind is str:
-            encoded = _utf8(value)
+        elif kind is str or kind is bytes:
+            encoded = value if kind is bytes else self._encoded(value)
             if len(encoded) <= LONG_STRING_BYTES:
+                self._count_bytes(len(encoded))
                 return value
-            source = string_source(STR, encoded)
-        elif kind is bytes:
-            if len(value) <= LONG_STRING_BYTES:
-                return value
-            source = string_source(BYTES, value)
+            source = string_source(BYTES if kind is bytes else STR, encoded)
         elif isinstance(value, (list, tuple)):
             return self._sequence(value)
         elif isinstance(value, Mapping):
@@ -77,22 +89,22 @@ class Walk:
         elif isinstance(value, Shard):
             return self._shard(value)
         else:
-            source = source_of(value)
+            source = source_of(value, self._page_lists)
+        self._count_values(EXTENSION_WEIGHT - 1)
         self.sources.append(source)
         return source
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
         if type(mapping) is not dict and type(mapping) is not Values:
             refuse_extra_state(mapping)
-        path = self._enter(len(mapping))
+        path = self._enter(2 * len(mapping))
         tree = {}
         for key, value in mapping.items():
             path[-1] = key
             if type(key) is str:
-                if not key.isascii():
-                    _utf8(key)
+                self._count_bytes(len(key if key.isascii() else _utf8(key)))
             elif type(key) is int and len(path) > 1:
-                key = _integer(key)
+                key = self._value(key)
             else:
                 allowed = "str or int" if len(path) > 1 else "str"
                 raise PayloadError(f"a key here must be {allowed}, not {type(key).__qualname__}")
@@ -105,47 +117,67 @@ class Walk:
     def _sequence(self, sequence: Sequence[Any]) -> list[Any]:
         if type(sequence) is not list and type(sequence) is not tuple:
             refuse_extra_state(sequence)
-        path = self._enter(len(sequence))
         tree: list[Any] = [_TUPLE_MARK] if isinstance(sequence, tuple) else []
+        path = self._enter(len(tree) + len(sequence))
         for index, value in enumerate(sequence):
             path[-1] = index
             tree.append(self._value(value))
         path.pop()
         return tree
 
-    def _enter(self, items: int) -> list[Any]:
+    def _enter(self, values: int) -> list[Any]:
         if len(self._path) >= NESTING_DEPTH:
             raise PayloadError(f"nests more than {NESTING_DEPTH} deep, or contains itself")
-        self._items += items
-        if self._items > MANIFEST_BYTES:  # containers that are shared can unfold without end
-            raise PayloadError(f"has more than {MANIFEST_BYTES} items: send numbers as a tensor")
+        self._count_values(CONTAINER_WEIGHT - 1 + values)
         self._path.append(None)
         return self._path
 
+    def _count_values(self, count: int) -> None:
+        self._value_count += count
+        if self._value_count > VALUE_COUNT:
+            raise too_many_values()
+
+    def _count_bytes(self, size: int) -> None:
+        """Bounds the manifest before it is encoded."""
+        self._string_bytes += size
+        if self._string_bytes > MANIFEST_BYTES:
+            raise too_much_structure()
+
+    def _encoded(self, text: str) -> bytes:
+        if len(text) <= LONG_STRING_BYTES:
+            return _utf8(text)
+        if text not in self._long_strings:
+            self._long_strings[text] = _utf8(text)
+        return self._long_strings[text]
+
+    def _big_integer(self, number: int) -> _BigInt:
+        self._count_values(EXTENSION_WEIGHT - 1)
+        self._count_bytes(number.bit_length() // 8)
+        return _BigInt(number)
+
     def _shard(self, shard: Shard) -> HeldShard:
-        self.shards.append(held := HeldShard(tuple(self._path), shard))
+        self._count_values(EXTENSION_WEIGHT - 1)
+        self.shards.append(held := HeldShard(tuple(self._path), shard, self._page_lists))
+        self._count_bytes(len(held.piece.path))
         return held
 
     def _find_shards(self, value: Any, ancestors: set[int]) -> None:
         if isinstance(value, Shard):
             self._shard(value)
             return
+        is_sequence = isinstance(value, (list, tuple))
         # Inputs hold no Shard, and looking would load them.
-        if isinstance(value, Values) or not isinstance(value, Mapping | list | tuple):
+        if not is_sequence and (type(value) is Values or not isinstance(value, Mapping)):
             return
         if id(value) in ancestors or len(self._path) >= NESTING_DEPTH:
             return
         path = self._enter(len(value))
         ancestors.add(id(value))
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        for key, item in enumerate(value) if is_sequence else value.items():
             path[-1] = key
             self._find_shards(item, ancestors)
         ancestors.remove(id(value))
         path.pop()
-
-
-def _integer(number: int) -> int | _BigInt:
-    return number if -(1 << 63) <= number < 1 << 64 else _BigInt(number)
 
 
 def _utf8(text: str) -> bytes:

@@ -18,7 +18,9 @@ class Parts(NamedTuple):
     pinned: list[Any] | None = None  # the same, for copies to the GPU
 
     def values(self, device: str, rank: int = 0, ranks: int = 1) -> Values:
-        return Values(self.private, device=device, pinned_parts=self.pinned, rank=rank, ranks=ranks)
+        return Values(
+            self.private, device=device, pinned_parts=self.pinned, rank=rank, ranks=ranks, limited=True
+        )
 
 
 @dataclass(slots=True)

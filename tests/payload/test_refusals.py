@@ -83,7 +83,7 @@ def test_cycles_and_deep_nesting_are_refused():
 
 def test_a_manifest_past_its_limit_is_refused(monkeypatch):
     monkeypatch.setattr("disagg_transfer.payload.packer.MANIFEST_BYTES", 100)
-    with pytest.raises(PayloadError, match="the limit is 100"):
+    with pytest.raises(PayloadError, match="structure, numbers and short strings take more than"):
         Packer({"a": list(range(100))}).lay_out()
 
 
