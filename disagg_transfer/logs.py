@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 from datetime import UTC, datetime
+from typing import TextIO
 
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -41,8 +42,10 @@ class _Formatter(logging.Formatter):
         return f"{time} {record.levelname} {self._process}{request}: {body}"
 
 
-def configure_logging(process: str, level: str = "info", log_format: str = "text") -> None:
-    handler = logging.StreamHandler(sys.stderr)
+def configure_logging(
+    process: str, level: str = "info", log_format: str = "text", stream: TextIO | None = None
+) -> None:
+    handler = logging.StreamHandler(stream or sys.stderr)
     handler.setFormatter(_Formatter(process, log_format == "json"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("disagg_transfer").setLevel(level.upper())

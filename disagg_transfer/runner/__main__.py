@@ -9,7 +9,8 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
@@ -19,6 +20,7 @@ from disagg_transfer.payload import gpu
 from disagg_transfer.process import end_with_parent
 from disagg_transfer.runner.job import Job
 from disagg_transfer.runner.runner import HandlerRunner
+from disagg_transfer.runner.standard_streams import StandardStreams
 from disagg_transfer.wire import unix
 from disagg_transfer.wire.common import sendable
 from disagg_transfer.wire.local import LoadFailed, RunnerSpec
@@ -26,6 +28,42 @@ from disagg_transfer.wire.local import LoadFailed, RunnerSpec
 log = logging.getLogger("disagg_transfer.runner")
 
 Handler = Callable[[Job], Any]
+Result = TypeVar("Result")
+
+RUNNER_PID = os.getpid()
+streams = StandardStreams()
+
+
+def call_user_code(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Only the runner comes back from it, with its streams open. A child that it forks ends here."""
+    try:
+        result = function(*arguments)
+    except BaseException as error:
+        if os.getpid() != RUNNER_PID:
+            end_child(error)
+        raise
+    finally:
+        streams.reopen()
+    if os.getpid() != RUNNER_PID:
+        end_child(SystemExit(0))
+    return result
+
+
+def end_child(error: BaseException) -> NoReturn:
+    """With the status and the words of Python's own exit, but without the runner's exit handlers."""
+    status = 1
+    try:
+        if not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+        elif isinstance(error.code, int | None):
+            status = (error.code or 0) & 0xFF
+        else:
+            print(error.code, file=sys.stderr)
+        clear_frames(error)  # which closes the files that they hold
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
 
 
 def load_handler(spec: RunnerSpec) -> Handler:
@@ -64,15 +102,16 @@ def report_load_failure(spec: RunnerSpec, error: BaseException) -> None:
 def handle(handler: Handler, job: Job) -> None:
     """A handler may also end its job itself, as it must to ask for a retry."""
     try:
-        output = handler(job)
+        output = call_user_code(handler, job)
         job._take_follows = True
         try:
             if not job.ended:
                 job.finish(output)
         except Overloaded as error:
             job.fail(error, retry=True)
-    except Exception as error:
-        log.warning("the handler raised", exc_info=error, extra=about(job.request_id))
+    except BaseException as error:
+        with suppress(Exception):  # the handler may have given logging a stream, and broken it
+            log.warning("the handler raised", exc_info=error, extra=about(job.request_id))
         if not job.ended:
             job.fail(error)
         clear_frames(error)
@@ -93,15 +132,15 @@ def clear_frames(error: BaseException) -> None:
 def main() -> None:
     spec = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=RunnerSpec)
     end_with_parent(spec.daemon_pid, signal.SIGKILL)
-    configure_logging(
-        f"{os.environ['DISAGG_NAME']}/rank{os.environ['RANK']}", spec.log_level, spec.log_format
-    )
+    name = f"{os.environ['DISAGG_NAME']}/rank{os.environ['RANK']}"
+    configure_logging(name, spec.log_level, spec.log_format, streams.for_logs)
     try:
-        handler = load_handler(spec)
-    except (Exception, SystemExit) as error:
+        handler = call_user_code(load_handler, spec)
+    except BaseException as error:
         report_load_failure(spec, error)
         raise SystemExit(1) from None
-    with HandlerRunner.attach(on_flush=getattr(handler, "flush", None)) as runner:
+    flush = getattr(handler, "flush", None)
+    with HandlerRunner.attach(on_flush=flush and functools.partial(call_user_code, flush)) as runner:
         try:
             for job in runner:
                 handle(handler, job)

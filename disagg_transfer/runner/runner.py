@@ -154,7 +154,8 @@ class Runner:
                 self._on_flush()
         except BaseException as error:
             failure = failure_of(error)
-            if not isinstance(error, Exception):
+            # A program that owns its loop must get its own interruptions and exits.
+            if not isinstance(error, Exception) and not self._handled:
                 raise
             log.exception("flush failed")
         finally:
