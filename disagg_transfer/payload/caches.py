@@ -12,7 +12,7 @@ from disagg_transfer.payload.footprints import Footprint, find_collision
 from disagg_transfer.payload.format import TUPLE_MARK, Stored, StoredArray, StoredTensor, damaged
 from disagg_transfer.payload.loading import Loader, Share
 from disagg_transfer.payload.paths import name_path
-from disagg_transfer.payload.selection import Selection, distinct_pages, select
+from disagg_transfer.payload.selection import PageLists, Selection, distinct_pages, select
 from disagg_transfer.payload.sources import plain_tensor, tensor_source
 
 _Path = tuple[Any, ...]
@@ -33,9 +33,10 @@ def plan_copies(
     except PayloadError as error:
         raise _refusal((key,), error) from None
     copies: dict[Footprint, PageCopy] = {}
+    page_lists: PageLists = {}
     for path, stored, layer in _layers(node, cache, (key,)):
         try:
-            target = select(_writable(layer, type(stored) is StoredTensor), pages, dim)
+            target = select(_writable(layer, type(stored) is StoredTensor), pages, dim, page_lists)
             copy = PageCopy(path, stored, loader.view_for_pages(stored, share, target), target)
         except PayloadError as error:
             raise _refusal(path, error) from None

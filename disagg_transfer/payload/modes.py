@@ -1,19 +1,27 @@
 """Sets torch's thread-local modes aside: a tensor is loaded once, and outlives the mode of that moment."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from disagg_transfer.payload.dtypes import imported_torch
 
 
 def any_is_on() -> bool:
-    """Costs a tenth of `set_aside`. But for inference mode, torch has no public way to ask."""
+    """Costs a tenth of `set_aside`."""
+    inference, functions, dispatch, transforms = _probes()
+    return bool(inference() or functions() or dispatch() or transforms())
+
+
+@cache
+def _probes() -> tuple[Callable[[], object], ...]:
+    """But for inference mode, torch has no public way to ask."""
     torch = imported_torch()
-    return bool(
-        torch.is_inference_mode_enabled()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
+    return (
+        torch.is_inference_mode_enabled,
+        torch._C._is_torch_function_mode_enabled,
+        torch._C._len_torch_dispatch_stack,
+        torch._C._are_functorch_transforms_active,
     )
 
 

@@ -3,12 +3,15 @@
 import math
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from disagg_transfer.errors import PayloadError
 from disagg_transfer.payload.dtypes import is_tensor
+
+# Checked page numbers, by the list's id and the cache's length. Keeping the list keeps its id unique.
+PageLists: TypeAlias = dict[tuple[int, int], tuple[Any, np.ndarray[Any, Any]]]
 
 
 @dataclass(slots=True, eq=False)
@@ -39,12 +42,17 @@ def page_numbers(pages: Any) -> np.ndarray[Any, Any]:
     return numbers
 
 
-def select(cache: Any, pages: Any, dim: Any) -> Selection:
-    dim, numbers = checked_dim(dim, cache.ndim), page_numbers(pages)
-    outside = numbers[(numbers < 0) | (numbers >= cache.shape[dim])]
-    if len(outside):
-        raise PayloadError(f"page {outside[0]} is outside a cache of {cache.shape[dim]} pages")
-    return Selection(cache, numbers.astype(np.int64), dim)
+def select(cache: Any, pages: Any, dim: Any, known: PageLists) -> Selection:
+    """Layers share their list of pages, so it is checked and copied once for all of them."""
+    dim = checked_dim(dim, cache.ndim)
+    length = cache.shape[dim]
+    if (id(pages), length) not in known:
+        numbers = page_numbers(pages)
+        outside = numbers[(numbers < 0) | (numbers >= length)]
+        if len(outside):
+            raise PayloadError(f"page {outside[0]} is outside a cache of {length} pages")
+        known[id(pages), length] = pages, numbers.astype(np.int64)
+    return Selection(cache, known[id(pages), length][1], dim)
 
 
 def distinct_pages(pages: Any) -> np.ndarray[Any, Any]:

@@ -15,8 +15,8 @@ from disagg_transfer.errors import PayloadError, ProtocolError
 from disagg_transfer.payload.format import aligned
 from disagg_transfer.payload.markers import Shard
 from disagg_transfer.payload.paths import name_path
-from disagg_transfer.payload.selection import checked_dim, checked_integer, narrow, whole_of
-from disagg_transfer.payload.sources import PageLists, Source, source_of
+from disagg_transfer.payload.selection import PageLists, checked_dim, checked_integer, narrow, whole_of
+from disagg_transfer.payload.sources import Source, source_of
 
 
 class Piece(msgspec.Struct, array_like=True):

@@ -2,7 +2,7 @@
 
 import sys
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,12 +13,9 @@ from disagg_transfer.payload.dtypes import is_tensor, numpy_dtype, torch_dtype_n
 from disagg_transfer.payload.extra_state import refuse_extra_state
 from disagg_transfer.payload.format import ARRAY, MAX_DIMENSIONS, TENSOR
 from disagg_transfer.payload.markers import Pages
-from disagg_transfer.payload.selection import Selection, checked_dim, select
+from disagg_transfer.payload.selection import PageLists, select
 
 _encode = msgspec.msgpack.Encoder().encode
-
-# Checked page numbers, by the list's id and the cache's length. Keeping the list keeps its id unique.
-PageLists: TypeAlias = dict[tuple[int, int], tuple[Any, np.ndarray[Any, Any]]]
 
 
 class Source:
@@ -120,9 +117,5 @@ def _pages_source(pages: Pages, page_lists: PageLists) -> Source:
     if isinstance(pages.cache, Pages):
         raise PayloadError("the cache of Pages must be a tensor or an array")
     whole = source_of(pages.cache, page_lists)
-    dim = checked_dim(pages.dim, len(whole.shape))
-    key = id(pages.pages), whole.shape[dim]
-    if key not in page_lists:  # layers share their list
-        page_lists[key] = pages.pages, select(whole.data, pages.pages, dim).pages
-    selection = Selection(whole.data, page_lists[key][1], dim)
+    selection = select(whole.data, pages.pages, pages.dim, page_lists)
     return Source(whole.code, selection, whole.dtype, selection.shape, selection.nbytes)

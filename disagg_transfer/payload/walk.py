@@ -17,8 +17,9 @@ from disagg_transfer.payload.counting import (
 from disagg_transfer.payload.extra_state import refuse_extra_state
 from disagg_transfer.payload.format import BIG_INT, BYTES, STR, TUPLE
 from disagg_transfer.payload.markers import Shard
+from disagg_transfer.payload.selection import PageLists
 from disagg_transfer.payload.shards import HeldShard
-from disagg_transfer.payload.sources import PageLists, Source, source_of, string_source, tensor_source
+from disagg_transfer.payload.sources import Source, source_of, string_source, tensor_source
 from disagg_transfer.payload.values import Values
 
 LONG_STRING_BYTES = KIB  # a longer one goes with the data, so that the manifest stays small

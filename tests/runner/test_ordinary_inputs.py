@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from tests.runner.helpers import MIB
 from tests.support.cluster import PATIENCE_S
 
 
-@pytest.mark.parametrize("length", [4, MIB])
+@pytest.mark.parametrize("length", [4, 100_000])
 def test_tensors_first_read_in_inference_mode_are_ordinary(pipeline, runner, length):
     small, sent = torch.zeros(2, 2), {"x": torch.zeros(2, length)}
     request = pipeline.client.submit(sent, params={"x": small})
