@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-deployment lint bench soak runtime development
+.PHONY: demo test test-deployment test-installs lint bench soak runtime development
 
 demo: runtime
 	$(BIN)/disagg-transfer demo
@@ -13,6 +13,9 @@ test: lint
 test-deployment: development
 	@tests/deployment/install-tools $(VENV)
 	$(BIN)/pytest -m deployment
+
+test-installs: development
+	$(BIN)/pytest --verbose tests/cli/fresh_installs.py
 
 bench: runtime
 	$(BIN)/pip install --quiet --constraint requirements-dev.txt --requirement benchmarks/requirements.txt

@@ -1,9 +1,7 @@
 """The package as users install it, away from the checkout. The dependencies are borrowed, not downloaded."""
 
 import json
-import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import tomllib
@@ -11,29 +9,16 @@ import venv
 
 import pytest
 
-from tests.support.cluster import ROOT
+from tests.cli.installing import output_of, repository_of_package
 
 pytestmark = pytest.mark.timeout(400)
 
 PIP_FLAGS = ("--quiet", "--no-deps", "--no-index", "--no-build-isolation")
 
 
-def output_of(*command, cwd):
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    return subprocess.check_output(list(map(str, command)), cwd=cwd, env=environment, text=True)
-
-
 @pytest.fixture
 def source(tmp_path):
-    """A repository with the working tree's package, uncommitted changes included."""
-    folder = tmp_path / "source"
-    shutil.copytree(ROOT / "disagg_transfer", folder / "disagg_transfer")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, folder)
-    git = ("git", "-c", "user.name=Test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false")
-    for step in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--no-verify", "-m", "Source"]):
-        output_of(*git, *step, cwd=folder)
-    return folder
+    return repository_of_package(tmp_path / "source")
 
 
 def install(requirement, folder):

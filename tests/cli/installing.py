@@ -1,0 +1,23 @@
+"""What the tests of installing share."""
+
+import os
+import shutil
+import subprocess
+
+from tests.support.cluster import ROOT
+
+
+def output_of(*command, cwd):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    return subprocess.check_output(list(map(str, command)), cwd=cwd, env=environment, text=True)
+
+
+def repository_of_package(folder):
+    """A repository with the working tree's package, uncommitted changes included."""
+    shutil.copytree(ROOT / "disagg_transfer", folder / "disagg_transfer")
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    git = ("git", "-c", "user.name=Test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false")
+    for step in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--no-verify", "-m", "Source"]):
+        output_of(*git, *step, cwd=folder)
+    return folder
