@@ -18,7 +18,9 @@ class Trail:
 
     def add(self, packed: bytes) -> None:
         data = memoryview(packed)
-        manifest = read_manifest(lambda offset, size: data[offset : offset + size], len(data))[0]
+        manifest = read_manifest(lambda offset, size: data[offset : offset + size], len(data), limited=True)[
+            0
+        ]
         self._hash = xxhash.xxh3_64_intdigest(f"{self._hash} {_spelled(manifest, data)}".encode())
         self.length += 1
         if self.length <= _STEPS_KEPT:

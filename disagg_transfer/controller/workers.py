@@ -9,7 +9,7 @@ from disagg_transfer.controller.records import Worker
 from disagg_transfer.controller.scheduler import Scheduler
 from disagg_transfer.logs import about
 from disagg_transfer.wire import worker as wire
-from disagg_transfer.wire.common import PROTOCOL_VERSION, Ping, Refused, Stranger, Violation
+from disagg_transfer.wire.common import Ping, Refused, Stranger, Violation, version_mismatch
 from disagg_transfer.wire.downloads import Downloads
 
 log = logging.getLogger(__name__)
@@ -129,8 +129,8 @@ class Workers:
                 self._scheduler.balancers[worker.hop].review_rotation(context.now)
 
     def _disagreement(self, register: wire.Register) -> str | None:
-        if register.version != PROTOCOL_VERSION:
-            return f"it speaks protocol {register.version} and the controller {PROTOCOL_VERSION}"
+        if mismatch := version_mismatch("the worker", register.version, "the controller"):
+            return mismatch
         for key, ours in self._settings.items():
             if (theirs := register.settings.get(key)) != ours:
                 return f"it disagrees on {key}: the worker has {theirs!r} and the controller {ours!r}"

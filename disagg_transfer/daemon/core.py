@@ -39,7 +39,7 @@ from disagg_transfer.daemon.sweep import Sweep
 from disagg_transfer.errors import ProtocolError
 from disagg_transfer.wire import local, peer, worker
 from disagg_transfer.wire.common import (
-    PROTOCOL_VERSION,
+    SERVICE_VERSION,
     Chunk,
     Fetch,
     Message,
@@ -168,7 +168,7 @@ class DaemonCore:
         self.grants.on_controller_lost()
         self.stage.clear()
         register = worker.Register(
-            version=PROTOCOL_VERSION,
+            version=SERVICE_VERSION,
             settings=worker.agreed_settings(context.config),
             origin=context.origin,
             role=role.name,

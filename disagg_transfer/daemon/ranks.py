@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from disagg_transfer.daemon.context import Context
-from disagg_transfer.wire.common import PROTOCOL_VERSION, Message, Refused
+from disagg_transfer.wire.common import Message, Refused, version_mismatch
 from disagg_transfer.wire.local import Attach, Attached, Batch, Close, Take
 
 MAX_LEAD_BATCHES = 1024  # how far one rank may run ahead of another
@@ -87,8 +87,8 @@ class Ranks:
 
     def _objection(self, attach: Attach) -> str | None:
         worker = self._context.origin.worker
-        if attach.version != PROTOCOL_VERSION:
-            return f"the runner speaks protocol {attach.version} and worker {worker} {PROTOCOL_VERSION}"
+        if mismatch := version_mismatch("the runner", attach.version, f"worker {worker}"):
+            return mismatch
         if self.breaking_up:
             return f"the last ranks of worker {worker} are still finishing their jobs"
         if attach.rank >= self.count:

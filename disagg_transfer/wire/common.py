@@ -8,7 +8,8 @@ import msgspec
 from disagg_transfer import errors
 from disagg_transfer.limits import CHUNK_BYTES, ERROR_CHARACTERS, ID_CHARACTERS, INLINE_BYTES
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 1  # between a client and the controller; it only gains fields
+SERVICE_VERSION = 2  # between the controller, daemons and runners
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
@@ -140,6 +141,16 @@ class Failure(Record):
         return errors.RequestFailed(
             self.message, self.kind, self.role, self.worker, self.error_type, self.traceback
         )
+
+
+def version_mismatch(newcomer: str, version: int, host: str) -> str | None:
+    """Why `host`, which runs this code, cannot work with a newcomer of that SERVICE_VERSION."""
+    if version == SERVICE_VERSION:
+        return None
+    return (
+        f"{newcomer} speaks version {version} of the service's messages and {host} version "
+        f"{SERVICE_VERSION}; upgrade disagg-transfer for {newcomer if version < SERVICE_VERSION else host}"
+    )
 
 
 def sendable(text: str, limit: int = ERROR_CHARACTERS) -> str:

@@ -19,7 +19,15 @@ from disagg_transfer.daemon.layout import Layout
 from disagg_transfer.limits import INLINE_BYTES
 from disagg_transfer.payload import Packer
 from disagg_transfer.wire import client, local
-from disagg_transfer.wire.common import PROTOCOL_VERSION, Decoder, Origin, Parcel, Seal, encode
+from disagg_transfer.wire.common import (
+    PROTOCOL_VERSION,
+    SERVICE_VERSION,
+    Decoder,
+    Origin,
+    Parcel,
+    Seal,
+    encode,
+)
 from disagg_transfer.wire.worker import FromWorker, ToWorker
 
 SIZE = 100_000  # too large to ride in a message
@@ -160,7 +168,7 @@ class Cores:
         for role in self.config.roles:
             for name in (f"{role.name}-{index}" for index in range(role.replicas)):
                 self.workers[name] = Worker(self, role, name)
-                self[name].tell(local.Attach(PROTOCOL_VERSION, 0))
+                self[name].tell(local.Attach(SERVICE_VERSION, 0))
 
     def __getitem__(self, name):
         return self.workers[name]

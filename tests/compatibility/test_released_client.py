@@ -15,3 +15,13 @@ def test_the_released_client_works_with_the_current_pipeline(cluster, tmp_path):
     command = [sys.executable, Path(__file__).with_name("released_program.py"), cluster.address]
     env = os.environ | {"PYTHONPATH": str(release)}
     subprocess.run(command, cwd=release, env=env, check=True, timeout=PATIENCE_S)
+
+
+def test_a_released_worker_or_runner_is_refused_and_told_what_to_upgrade(cluster, tmp_path):
+    release = {"PYTHONPATH": str(unpack_release(tmp_path / "release"))}
+    cluster.start(role("model", None))
+    worker = ["-m", "disagg_transfer", "worker", "-c", cluster.config_file, "--role", "model"]
+    runner = ["-c", "import disagg_transfer; disagg_transfer.Runner.attach('model-0')"]
+    for name, arguments in {"worker": worker, "runner": runner}.items():
+        assert cluster.spawn(name, [sys.executable, "-P", *arguments], release).wait(PATIENCE_S) == 1
+        assert f"upgrade disagg-transfer for the {name}" in cluster.log(name)

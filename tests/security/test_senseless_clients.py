@@ -8,7 +8,17 @@ import pytest
 from disagg_transfer.config.loader import parse_config
 from disagg_transfer.controller.core import ControllerCore
 from disagg_transfer.wire import client, worker
-from disagg_transfer.wire.common import PROTOCOL_VERSION, Chunk, Fetch, Origin, Parcel, Ping, Timings, encode
+from disagg_transfer.wire.common import (
+    PROTOCOL_VERSION,
+    SERVICE_VERSION,
+    Chunk,
+    Fetch,
+    Origin,
+    Parcel,
+    Ping,
+    Timings,
+    encode,
+)
 from tests.security.arbitrary import maker_of
 
 CONFIG = parse_config({"controller": {"buffer": "1MiB"}, "roles": [{"name": "first"}, {"name": "last"}]})
@@ -25,7 +35,7 @@ class Pipeline:
         for start_id, name in enumerate(WORKERS):
             origin, settings = Origin(name, start_id, "", ""), worker.agreed_settings(CONFIG)
             register = worker.Register(
-                PROTOCOL_VERSION, settings, origin, name[:-2], "tcp", 1, 1, 4, 2**20, 0, Parcel(1, data=b"x")
+                SERVICE_VERSION, settings, origin, name[:-2], "tcp", 1, 1, 4, 2**20, 0, Parcel(1, data=b"x")
             )
             self.tell(name, register, READY)
 

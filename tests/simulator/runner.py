@@ -1,7 +1,7 @@
 """A runner that checks every byte it is given, for as long as it holds it, and misbehaves at random."""
 
 from disagg_transfer.wire import local
-from disagg_transfer.wire.common import PROTOCOL_VERSION, Decoder, Failure, Refused, encode
+from disagg_transfer.wire.common import SERVICE_VERSION, Decoder, Failure, Refused, encode
 from tests.simulator.world import Channel, Process, content
 
 FROM_DAEMON = Decoder(local.ToRunner)
@@ -19,7 +19,7 @@ class Runner(Process):
         daemon.links[self.link] = Channel(daemon, self, FROM_DAEMON, self._on_messages, remote=False)
         self.detached = False
         self._shared, self._calls, self._takes = set(), {}, 0
-        self._outlet.send(local.Attach(PROTOCOL_VERSION, rank))
+        self._outlet.send(local.Attach(SERVICE_VERSION, rank))
 
     def kill(self):
         if self.alive:

@@ -6,7 +6,7 @@ import random
 from disagg_transfer.config import parse_config
 from disagg_transfer.controller.core import ControllerCore
 from disagg_transfer.wire import client, worker
-from disagg_transfer.wire.common import PROTOCOL_VERSION, Origin, Parcel, Timings
+from disagg_transfer.wire.common import PROTOCOL_VERSION, SERVICE_VERSION, Origin, Parcel, Timings
 
 SMALL = Parcel(1, data=b"x")
 
@@ -32,7 +32,7 @@ class BareController:
     def join(self, name, role, *, concurrency=1, receive_pool_bytes=1 << 20):
         origin, settings = Origin(name, next(self._numbers), name, name), worker.agreed_settings(self.config)
         register = worker.Register(
-            PROTOCOL_VERSION, settings, origin, role, "tcp", 1, concurrency, 4, receive_pool_bytes, 0, SMALL
+            SERVICE_VERSION, settings, origin, role, "tcp", 1, concurrency, 4, receive_pool_bytes, 0, SMALL
         )
         return self.tell(name, register, worker.Report("ready", 0, [], worker.Usage(), worker.Counters()))
 
