@@ -90,5 +90,9 @@ def drain(
 
 def _state_of(name: str, client: "Client") -> str:
     """A report that was sent before the daemon heard of the drain can still say `ready`."""
-    state = next((each["state"] for each in client.status()["workers"] if each["name"] == name), "gone")
-    return state if state in ("drained", "gone") else "draining"
+    worker = next((each for each in client.status()["workers"] if each["name"] == name), {"state": "gone"})
+    if worker["state"] not in ("drained", "gone"):
+        return "draining"
+    if given_up := worker.get("given_up"):
+        raise DisaggError(f"{name} is {worker['state']}, and its drain gave up {'; '.join(given_up)}")
+    return str(worker["state"])

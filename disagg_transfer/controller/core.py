@@ -132,7 +132,7 @@ class ControllerCore:
         self.clients.tick(TICK_S)
         self.scheduler.ledger.forget_old(now)
         self.expire(now)
-        self.drains.tick()
+        self.drains.tick(TICK_S)
         for hop in range(len(self.scheduler.balancers)):
             self.scheduler.dispatch(hop)
         # A ping that cannot be sent is how a closed connection shows itself.

@@ -25,9 +25,11 @@ class Drains:
             balancer.uses_draining = True
             balancer.review_rotation(self._context.now)
 
-    def tick(self) -> None:
+    def tick(self, elapsed_s: float) -> None:
         for hop, balancer in enumerate(self._scheduler.balancers):
             for worker in balancer.workers:
+                alone = worker.report.state == "draining" and not worker.report.attended
+                worker.unattended_s = worker.unattended_s + elapsed_s if alone else 0.0
                 self.review(worker)
             if self._context.closing and not any(map(_may_work, balancer.workers)):
                 role = self._context.roles[hop]
@@ -40,10 +42,14 @@ class Drains:
         if worker.report.state != "draining" or worker.dismissed or worker.gone:
             return
         balancer = self._scheduler.balancers[worker.hop]
-        if self._context.closing:
+        served = [] if balancer.staffed or self._context.closing else list(worker.served)
+        patience_s = worker.registration.attach_within_s
+        if patience_s is not None and worker.unattended_s > patience_s and not worker.jobs:
+            needed = False  # its runner may never come back
+            worker.given_up += sum(request.hop <= worker.hop for request in served)
+        elif self._context.closing:
             needed = self._scheduler.ledger.active > 0
         else:
-            served = [] if balancer.staffed else list(worker.served)
             needed = sum(self._see_to(request, worker) for request in served) > 0
         if not needed and not worker.jobs:
             worker.dismissed = True

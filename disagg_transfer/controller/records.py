@@ -50,6 +50,7 @@ class Worker:
     served: dict[Request, None] = field(default_factory=dict)  # the active requests that it has been given
     dismissed: bool = False  # see drains.py
     given_up: int = 0
+    unattended_s: float = 0.0  # while it drains
 
     @property
     def state(self) -> WorkerState:

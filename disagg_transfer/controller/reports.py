@@ -9,6 +9,8 @@ from disagg_transfer.controller.ledger import Ledger
 from disagg_transfer.controller.records import Request, Step, Worker
 from disagg_transfer.controller.states import public_name
 
+_CUT_SHORT = "whatever was left when it went away"
+
 
 def describe_requests(ledger: Ledger, roles: list[str]) -> dict[str, Any]:
     by_state: Counter[str] = Counter()
@@ -29,6 +31,7 @@ def describe_worker(worker: Worker) -> dict[str, Any]:
         "pid": registration.pid,
         "runner_pids": [] if worker.gone else report.runner_pids,
         "concurrency": registration.concurrency,
+        "given_up": [*report.given_up, *[_CUT_SHORT] * (worker.gone and report.state == "draining")],
         "jobs_open": len(worker.jobs),
         "jobs_done": worker.jobs_done,
         **(dict.fromkeys(usage, 0) if worker.gone else usage),

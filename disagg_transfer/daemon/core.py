@@ -180,6 +180,7 @@ class DaemonCore:
             overflow_bytes=role.overflow_bytes,
             sample=Parcel(SAMPLE_BYTES, self.stage.sample.seal, ticket=self.stage.sample.ticket),
             network=context.network,
+            attach_within_s=None if role.handler else role.hang_grace_s,
         )
         context.to_controller.append(register)
         self._settle()
@@ -263,7 +264,6 @@ class DaemonCore:
             part.tick()
         for room in (self.send_pool, self.receive_pool, self.overflow):
             room.serve()
-        self.drain.tick(self.ranks.ready)
         self.sweep.tick(TICK_S)
         self.wake(now)
 
@@ -284,7 +284,13 @@ class DaemonCore:
         pids = [rank.pid for rank in sorted(self.ranks.by_link.values(), key=lambda rank: rank.number)]
         self._reported = self._news()
         return worker.Report(
-            self.state, self.jobs.stale_count, pids, usage, self.context.counters, self.ranks.ready
+            self.state,
+            self.jobs.stale_count,
+            pids,
+            usage,
+            self.context.counters,
+            self.ranks.ready,
+            list(self.drain.given_up),
         )
 
     def _settle(self) -> None:

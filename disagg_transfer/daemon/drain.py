@@ -14,7 +14,6 @@ class Drain:
         self.started = False
         self.dismissed = False  # until then, the controller may send a job back that this worker began
         self.given_up: dict[str, None] = {}
-        self._attended_at = 0.0
 
     @property
     def may_end(self) -> bool:
@@ -23,7 +22,7 @@ class Drain:
     def start(self) -> None:
         if not self.started:
             log.info("draining: open jobs, staged payloads and unclaimed ones will finish")
-            self.started, self._attended_at = True, self._context.now
+            self.started = True
 
     def on_dismissed(self, message: Dismissed) -> None:
         self.dismissed = True
@@ -33,14 +32,3 @@ class Drain:
     def give_up(self, what: str) -> None:
         if self.started:
             self.given_up[what] = None
-
-    def tick(self, attended: bool) -> None:
-        """A handler's runner is started again. One that attached itself may never come back."""
-        context = self._context
-        if attended or context.role.handler:
-            self._attended_at = context.now
-        elif (
-            self.started and not self.may_end and context.now > self._attended_at + context.role.hang_grace_s
-        ):
-            self.dismissed = True
-            self.give_up("waiting for a runner to attach")

@@ -90,7 +90,7 @@ class DaemonServer:
         drain = self.core.drain
         if self.core.state == "draining" and (self.core.has_work or not drain.may_end):
             drain.give_up("the work that was left when it was told to stop at once")
-        if self._terminating and drain.given_up:
+        if drain.given_up:
             raise DisaggError(f"the drain gave up {'; '.join(drain.given_up)}")
 
     def _open(
@@ -230,7 +230,7 @@ class DaemonServer:
 
     def _follow_state(self) -> None:
         state = self.core.state
-        self._was_ready |= state == "ready"
+        self._was_ready |= self.core.ranks.ready
         self._service.set_ready(state == "ready" and self.core.context.registered)
         if state == "drained":
             if self._supervisor:

@@ -73,6 +73,7 @@ class Pipeline:
     def drain(self, on_closed: Callable[[], None]) -> None:
         """Refuses new requests, and returns once the others have their answers. Raises if any has none."""
         controller = self._controller
+        controller.read_news()  # its socket is full of old news, and would drop the answer
         controller.signal(CLOSE_SIGNAL)
         while not controller.stopping:  # or it would dismiss a worker that a queued request needs
             self._check_controller()

@@ -55,6 +55,7 @@ class Register(Message):
     overflow_bytes: Natural
     sample: Parcel  # a small payload that is always staged, for Probe
     network: Label = ""  # equal for daemons that share a loopback interface
+    attach_within_s: Seconds | None = None  # a drain's wait for runners, unless the daemon starts them
 
 
 class Counters(Record, omit_defaults=False):
@@ -101,6 +102,7 @@ class Report(Message):
     usage: Usage
     counters: Counters
     attended: bool = False  # all its runners are there
+    given_up: list[str] = []  # by its drain
 
 
 class Offer(Message):

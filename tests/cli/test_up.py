@@ -1,5 +1,6 @@
 """`up`: starting, stopping, and sharing out GPUs."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -95,6 +96,25 @@ def test_a_drain_that_loses_a_role_fails_its_requests_at_once_and_does_not_exit_
             request.result(PATIENCE_S)
     assert process.wait(PATIENCE_S) == 1
     assert "the drain gave up 6 of the requests" in cluster.log("up")
+
+
+def test_sigterm_is_heard_when_up_has_left_its_childrens_news_unread(cluster):
+    process = start_up(cluster, role("model", ECHO))
+    controller = next(
+        pid
+        for pid in survivors(cluster)
+        if b"controller" in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+    )
+    name = Path(f"/proc/{controller}/environ").read_bytes().partition(b"NOTIFY_SOCKET=@")[2].split(b"\0")[0]
+    # As the controller's own reports do, in time.
+    with contextlib.ExitStack() as senders, pytest.raises(BlockingIOError):
+        while True:
+            sender = senders.enter_context(
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+            )
+            sender.sendto(b"WATCHDOG=1", b"\0" + name)
+    process.terminate()
+    assert process.wait(PATIENCE_S) == 0
 
 
 def test_a_second_sigterm_stops_at_once_and_does_not_exit_0(cluster):

@@ -2,12 +2,15 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 from disagg_transfer import RequestTimedOut, Unreachable
+from disagg_transfer.oracle import Oracle
+from tests.faults.scripted import Scripted
 from tests.runner.helpers import MIB, attach, noise, take_one
-from tests.support.cluster import PATIENCE_S, wait_until
+from tests.support.cluster import COMMAND, PATIENCE_S, wait_until
 
 
 def test_after_sigterm_open_jobs_and_staged_payloads_finish_and_the_daemon_exits_0(pipeline):
@@ -137,3 +140,52 @@ def test_a_drain_does_not_exit_0_if_nobody_claims_it(pipeline):
         cluster.processes["a-0"].terminate()
         assert cluster.processes["a-0"].wait(PATIENCE_S) == 1
     assert "the drain gave up payloads that nobody claimed" in cluster.log("a-0")
+
+
+class LoadsOnceDraining(Scripted):
+    def __init__(self, folder, role):
+        wait_until(Path(folder, "load").exists)
+        super().__init__(folder, role)
+
+
+def test_a_runner_that_loads_and_crashes_in_a_drain_of_up_is_replaced(pipeline):
+    options = {"folder": str(pipeline.scripts), "role": "b"}
+    cluster = pipeline.configure(b={"handler": f"{__name__}:LoadsOnceDraining", "options": options}).cluster
+    up = cluster.spawn("up", [*COMMAND, "up", "-c", cluster.config_file])
+    cluster.wait_for_state("b-0", "starting")
+    request = pipeline.submit(b="crash").reaches("b_waiting")
+    up.terminate()
+    cluster.wait_for_state("b-0", "draining")
+    (pipeline.scripts / "load").touch()
+    assert request.plan.is_right(request.id, request.result())
+    assert up.wait(PATIENCE_S) == 0
+    cluster.start_controller()  # for the fixture's last look
+
+
+def test_a_runner_that_has_left_gives_up_no_request_that_is_past_its_role(pipeline):
+    cluster = pipeline.start(a={"handler": None, "hang_grace": "250ms"}).cluster
+    with attach(cluster, "a-0") as runner:
+        request = pipeline.submit(b="hold")
+        job = take_one(runner)
+        job.finish(Oracle()(job))
+    request.reaches("b_running")
+    cluster.processes["a-0"].terminate()
+    assert cluster.processes["a-0"].wait(PATIENCE_S) == 0
+    request.release()
+    request.succeeds()
+
+
+@pytest.mark.parametrize("end", ["nobody claims it", "SIGINT"])
+def test_nor_does_the_drain_command_exit_0_if_a_payload_is_lost(pipeline, end):
+    transfer = {"unclaimed_timeout": "10m" if end == "SIGINT" else "3s"}
+    cluster = pipeline.start("a-0", a={"handler": None}, transfer=transfer).cluster
+    with attach(cluster, "a-0") as runner:
+        runner.send("a-0", "forgotten", {})
+        pipeline.client.drain("a-0")
+        command = cluster.spawn("drain", [*COMMAND, "drain", "a-0", "-c", cluster.config_file])
+        if end == "SIGINT":
+            wait_until(lambda: pipeline.client.status()["clients"] == 2)
+            cluster.processes["a-0"].send_signal(signal.SIGINT)
+            assert cluster.processes["a-0"].wait(PATIENCE_S) == 1
+        assert command.wait(PATIENCE_S) != 0
+    assert cluster.worker("a-0")["given_up"]

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from disagg_transfer import RequestFailed
+from disagg_transfer.client.loop_thread import loop_thread
 from tests.faults.pipeline import LARGE, MIB, Pipeline
 from tests.runner.helpers import attach, noise
 from tests.security.test_listening import open_ports
@@ -96,7 +97,7 @@ def test_between_hosts_they_open_with_the_first_push_and_only_granted_slots_can_
     assert max(reachable_sizes(pipeline, "b-0", "a-0"), default=0) < 3 * MIB
 
     # A sender admits nobody, until it is a receiver too.
-    pipeline.client._wait(pipeline.client._client._probe("b-0", "a-0"))
+    loop_thread.wait(pipeline.client._client._probe("b-0", "a-0"))
     assert reachable_sizes(pipeline, "a-0", "b-0") == []
 
 
