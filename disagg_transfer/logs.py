@@ -7,6 +7,8 @@ import sys
 from datetime import UTC, datetime
 from typing import TextIO
 
+from disagg_transfer.limits import ERROR_CHARACTERS
+
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
@@ -15,6 +17,12 @@ def printable(text: str, *, keep_lines: bool = False) -> str:
     if keep_lines:
         return "\n".join(map(printable, text.split("\n")))
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def shortened(text: str, limit: int = ERROR_CHARACTERS) -> str:
+    """Without its middle, if it is too long."""
+    half = limit // 2 - 4
+    return text if len(text) <= limit else f"{text[:half]} [...] {text[-half:]}"
 
 
 def about(request_id: str) -> dict[str, str]:
@@ -32,6 +40,7 @@ class _Formatter(logging.Formatter):
         message = record.getMessage()
         if record.exc_info:
             message += "\n" + self.formatException(record.exc_info)
+        message = shortened(message)
         request_id = getattr(record, "request_id", "")
         if self._as_json:
             fields = {"time": time, "level": record.levelname, "process": self._process, "message": message}

@@ -101,8 +101,14 @@ class Session:
 
     def _on_welcome(self, welcome: wire.Welcome) -> None:
         self._downloads = Downloads(self._link.send)
-        for submission in self._submissions.values():
-            self._send(submission)
+        for submission in list(self._submissions.values()):
+            if submission.pipeline in (None, welcome.pipeline):
+                self._send(submission)
+            else:
+                now, before = f"{self.target.address} now serves {welcome.pipeline!r}", submission.pipeline
+                self._settle(
+                    submission, Unreachable(f"{now}, and this request is for the pipeline {before!r}")
+                )
         for call in self._calls.values():
             self._link.send(call.message)
 

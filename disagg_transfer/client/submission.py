@@ -54,7 +54,8 @@ class Submission:
         self._params = pack_value(params, "params") if params else b""
         self.data = Packer(inputs).to_bytes(self._stamp)
         self.caller, self.watch = caller, watch
-        self.parcel: Parcel | None = None  # set when it is first sent
+        self.parcel: Parcel | None = None  # set when it is first sent, as is the next
+        self.pipeline: str | None = None
         self.unheard_s = 0.0
         self.rejections = 0
         self.download: Download | None = None
@@ -69,10 +70,18 @@ class Submission:
         self.events.on_sent(welcome.roles)
         if self.timeout_s is None:
             self.timeout_s = welcome.request_timeout_s
+        resubmitted, self.pipeline = self.parcel is not None, welcome.pipeline
         self.parcel = self.parcel or self._sealed(welcome)
         time_left_s = max(self.began + self.timeout_s - time.monotonic(), 0.0)
         return wire.Submit(
-            self.token, self.request_id, self.parcel, self._params, time_left_s, self.max_attempts, self.watch
+            self.token,
+            self.request_id,
+            self.parcel,
+            self._params,
+            time_left_s,
+            self.max_attempts,
+            self.watch,
+            resubmitted,
         )
 
     def check(self, result: Parcel, data: Buffer, welcome: wire.Welcome) -> Violation | None:

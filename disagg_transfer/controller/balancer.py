@@ -5,10 +5,11 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 
 from disagg_transfer.controller.records import Request, Worker
-from disagg_transfer.limits import LOOKAHEAD_JOBS, PREFETCHED_JOBS
+from disagg_transfer.limits import BACKLOG_BYTES, LOOKAHEAD_JOBS, PREFETCHED_JOBS
 from disagg_transfer.wire.common import Timings
 
 _QUICK_JOB_S = 0.002
+_UNSTARTED_BYTES = BACKLOG_BYTES // 2  # at the whole of it, a worker would count as not reading
 
 
 def _load(worker: Worker) -> int:
@@ -16,6 +17,8 @@ def _load(worker: Worker) -> int:
 
 
 def has_room(worker: Worker) -> bool:
+    if worker.held_flushes or worker.unstarted_bytes >= _UNSTARTED_BYTES:
+        return False
     return _load(worker) < worker.registration.concurrency + PREFETCHED_JOBS + worker.lookahead
 
 

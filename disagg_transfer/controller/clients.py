@@ -56,11 +56,14 @@ class Clients:
         context.send(client, welcome)
 
     def on_submit(self, client: Client, submit: wire.Submit) -> None:
-        known = self._scheduler.ledger.by_id.get(submit.request_id)
-        is_same = known and known.token == submit.token and client.requests.get(submit.token, known) is known
-        if known and is_same and self._attach(client, known, submit):
+        known = self._scheduler.ledger.by_id_and_token.get((submit.request_id, submit.token))
+        if (
+            known
+            and client.requests.get(submit.token, known) is known
+            and self._attach(client, known, submit)
+        ):
             return
-        if refusal := self._refusal(client, submit, known):
+        if refusal := self._refusal(client, submit):
             self._context.send(client, wire.Failed(submit.token, refusal))
             return
         request = self._admit(client, submit)
@@ -145,9 +148,12 @@ class Clients:
             self._scheduler.start(request)
         return True
 
-    def _refusal(self, client: Client, submit: wire.Submit, known: Request | None) -> Failure | None:
+    def _refusal(self, client: Client, submit: wire.Submit) -> Failure | None:
         limit, size = self._context.config.controller.max_requests, _charge(submit)
-        if (known and TRANSITIONS[known.state]) or submit.token in client.requests:
+        # Newcomers must not take the place or the id of a request that was accepted before a restart.
+        ledger, allowance = self._scheduler.ledger, 2 if submit.resubmitted else 1
+        id_is_taken = submit.request_id in ledger.active_by_id and not submit.resubmitted
+        if id_is_taken or submit.token in client.requests:
             return Failure("duplicate", f"an active request already has the id {submit.request_id!r}")
         if self._context.closing:
             return Failure("unreachable", "the pipeline is shutting down")
@@ -155,9 +161,9 @@ class Clients:
             return Failure("payload", "a client's payload cannot have an `origin`")
         if submit.payload.size > self._budget_bytes:
             return self._too_large("an input", submit.payload.size)
-        if self._scheduler.ledger.active >= limit:
+        if ledger.active >= allowance * limit:
             return Failure("overloaded", f"{limit} requests are active, which is controller.max_requests")
-        if self.input_bytes and self.input_bytes + size > self._budget_bytes:
+        if self.input_bytes and self.input_bytes + size > allowance * self._budget_bytes:
             budget = format_size(self._budget_bytes)
             return Failure("overloaded", f"the inputs of active requests fill controller.buffer ({budget})")
         return None

@@ -19,7 +19,6 @@ from disagg_transfer.controller.drains import Drains
 from disagg_transfer.controller.errands import Errands
 from disagg_transfer.controller.records import Client, Worker
 from disagg_transfer.controller.scheduler import Scheduler
-from disagg_transfer.controller.states import TRANSITIONS
 from disagg_transfer.controller.workers import Workers
 from disagg_transfer.wire import client as from_client
 from disagg_transfer.wire import worker as from_worker
@@ -39,7 +38,7 @@ class ControllerCore:
         self.scheduler = scheduler = Scheduler(context)
         self.clients = clients = Clients(context, scheduler)
         self.workers = workers = Workers(context, scheduler)
-        self.errands = errands = Errands(context, workers)
+        self.errands = errands = Errands(context, workers, scheduler)
         self.drains = Drains(context, scheduler)
         self.bad_messages = 0
         self._from_client: dict[type, Callable[[Client, Any], None]] = {
@@ -177,11 +176,10 @@ class ControllerCore:
         self.workers.record(reject.violation)
 
     def _on_cancel(self, client: Client, call: from_client.Cancel) -> None:
-        request = self.scheduler.ledger.by_id.get(call.request_id)
-        active = bool(request and TRANSITIONS[request.state])
-        if request and active:
+        active = list(self.scheduler.ledger.active_by_id.get(call.request_id, ()))
+        for request in active:
             self.scheduler.finish(request, Failure("cancelled", f"request {request.id!r} was cancelled"))
-        self._reply(client, call, active)
+        self._reply(client, call, bool(active))
 
     def _on_status(self, client: Client, call: from_client.Status) -> None:
         if call.request_id is None:

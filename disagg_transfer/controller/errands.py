@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from disagg_transfer.controller.context import Context
 from disagg_transfer.controller.records import Client, Worker
+from disagg_transfer.controller.scheduler import Scheduler
 from disagg_transfer.controller.workers import Workers
 from disagg_transfer.wire import worker as wire
 from disagg_transfer.wire.client import Flush, Probe, Reply
@@ -27,8 +28,8 @@ class _Errand:
 
 
 class Errands:
-    def __init__(self, context: Context, workers: Workers) -> None:
-        self._context, self._workers = context, workers
+    def __init__(self, context: Context, workers: Workers, scheduler: Scheduler) -> None:
+        self._context, self._workers, self._scheduler = context, workers, scheduler
         self.open: dict[int, _Errand] = {}
         self._by_sender: dict[tuple[Worker, int], int] = {}
         workers.on_gone = self._on_worker_gone
@@ -107,7 +108,10 @@ class Errands:
         self.open[errand] = _Errand(worker, settle, sent_as)
         if sent_as:
             self._by_sender[sent_as] = errand
-        self._context.send(worker, message(errand))
+        if isinstance(order := message(errand), wire.FlushRunners):
+            self._scheduler.flush(worker, order)
+        else:
+            self._context.send(worker, order)
 
     def _on_worker_gone(self, worker: Worker) -> None:
         failure = Failure("unreachable", f"worker {worker.name} went away")

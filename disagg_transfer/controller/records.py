@@ -11,7 +11,7 @@ from disagg_transfer.controller.states import TRANSITIONS, State
 from disagg_transfer.wire.common import Failure, Parcel, Timings
 from disagg_transfer.wire.downloads import Download, Downloads
 from disagg_transfer.wire.peer import Destination
-from disagg_transfer.wire.worker import Register, Report, WorkerState
+from disagg_transfer.wire.worker import FlushRunners, Register, Report, WorkerState
 
 REMEMBERED_STEPS = 256
 
@@ -38,6 +38,8 @@ class Worker:
     offers: list[Destination] = field(default_factory=list)
     pushers: set[int] = field(default_factory=set)  # starts of the daemons that have pushed to it
     assigned_bytes: int = 0
+    unstarted_bytes: int = 0  # of its jobs' messages, which it may not have read yet
+    held_flushes: list[FlushRunners] = field(default_factory=list)  # until its jobs' inputs have arrived
     lookahead: int = 0  # see Balancer.pace
     jobs_done: int = 0
     picked: int = 0  # when it was last picked, as a count of picks
@@ -83,6 +85,7 @@ class Job:
     request: Request | None  # None once the request no longer wants it
     size: int
     step: Step
+    message_bytes: int = 0
     path: str = ""
     started: bool = False
 

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from disagg_transfer.canary.seal import check_whole
-from disagg_transfer.controller.balancer import Balancer
+from disagg_transfer.controller.balancer import Balancer, has_room
 from disagg_transfer.controller.context import Context
 from disagg_transfer.controller.ledger import Ledger
 from disagg_transfer.controller.records import REMEMBERED_STEPS, Job, Request, Step, Worker
 from disagg_transfer.controller.states import State, public_name
-from disagg_transfer.limits import INLINE_BYTES
 from disagg_transfer.logs import about
 from disagg_transfer.wire import worker as wire
 from disagg_transfer.wire.client import Event
@@ -88,19 +87,32 @@ class Scheduler:
 
     def on_arrived(self, worker: Worker, message: wire.Arrived) -> None:
         job = worker.jobs.get(message.job)
-        if job and (request := job.request):
-            job.path = message.path
-            if request.source and request.payload:
-                self._context.send(request.source, wire.Delivered(request.payload.ticket))
-                if message.path in _PUSHED:
-                    worker.pushers.add(request.source.registration.origin.start_id)
+        if job is None:
+            return
+        job.path = message.path
+        if (request := job.request) and request.source and request.payload:
+            self._context.send(request.source, wire.Delivered(request.payload.ticket))
+            if message.path in _PUSHED:
+                worker.pushers.add(request.source.registration.origin.start_id)
+        self._release_flushes(worker)
 
     def on_started(self, worker: Worker, message: wire.Started) -> None:
         job = worker.jobs.get(message.job)
-        if job and not job.started and (request := job.request):
-            job.started = True
+        if job is None or job.started:
+            return
+        job.started = True
+        worker.unstarted_bytes -= job.message_bytes
+        if request := job.request:
             request.attempts[request.hop] += 1
             self._move(request, "role_running")
+        if worker.rank is None and has_room(worker):
+            self._rank_and_dispatch(worker)
+
+    def flush(self, worker: Worker, message: wire.FlushRunners) -> None:
+        """It must not overtake a job that is still in transfer, nor be overtaken by a later one."""
+        worker.held_flushes.append(message)
+        self.balancers[worker.hop].rank(worker)
+        self._release_flushes(worker)
 
     def on_emitted(self, worker: Worker, message: wire.Emitted) -> None:
         job = worker.jobs.get(message.job)
@@ -134,6 +146,7 @@ class Scheduler:
             worker.lookahead = 0
         if job and (request := self._close(job, "returned" if message.retry == "surplus" else failure.kind)):
             self._retry(request, job, message.retry, failure)
+        self._release_flushes(worker)
         self.dispatch(worker.hop)
 
     def on_checked(self, worker: Worker, message: wire.Checked) -> None:
@@ -161,7 +174,7 @@ class Scheduler:
     def on_worker_gone(self, worker: Worker, reason: str) -> None:
         """Call once the worker is out of rotation."""
         failure = Failure("failed", f"worker {worker.name} {reason}", kind="worker_lost")
-        running = sum(job.started for job in worker.jobs.values())
+        running = sum(job.started and job.request is not None for job in worker.jobs.values())
         for job in reversed(list(worker.jobs.values())):
             if request := self._close(job, "worker_lost"):
                 # Word that it started may have died with the worker.
@@ -171,6 +184,17 @@ class Scheduler:
                 self._retry(request, job, blame if suspected else "free", failure)
         for request in list(worker.sources.values()):
             self._lose_source(request)
+
+    def _release_flushes(self, worker: Worker) -> None:
+        if worker.held_flushes and all(job.path for job in worker.jobs.values()):
+            for message in worker.held_flushes:
+                self._context.send(worker, message)
+            worker.held_flushes.clear()
+            self._rank_and_dispatch(worker)
+
+    def _rank_and_dispatch(self, worker: Worker) -> None:
+        self.balancers[worker.hop].rank(worker)
+        self.dispatch(worker.hop)
 
     def _advance(self, request: Request, worker: Worker, output: Parcel) -> None:
         self._move(request, "role_done")
@@ -263,13 +287,15 @@ class Scheduler:
         else:
             assign.payload = replace(payload, ticket=job.id.to_bytes(8))
             self.inputs[assign.payload.ticket] = request
-        if payload.data is None or len(request.params) > INLINE_BYTES:
+        if payload.data is None:
             worker.lookahead = 0
         worker.jobs[job.id] = job
         if request not in worker.served:
             worker.served[request] = None
             request.served_by += (worker,)
         worker.assigned_bytes += job.size
+        job.message_bytes = len(request.params) + len(payload.data or b"")
+        worker.unstarted_bytes += job.message_bytes
         self._move(request, "role_transferring")
 
     def _grant_ahead(self, assign: wire.Assign, source: Worker, worker: Worker) -> None:
@@ -289,6 +315,7 @@ class Scheduler:
         worker = job.worker
         del worker.jobs[job.id]
         worker.assigned_bytes -= job.size
+        worker.unstarted_bytes -= 0 if job.started else job.message_bytes
         self.balancers[worker.hop].rank(worker)
         return self._detach(job, outcome)
 

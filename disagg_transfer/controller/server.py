@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import logging
+import math
 import random
 import time
 from typing import cast
@@ -31,7 +32,8 @@ class ControllerServer:
     def __init__(self, config: Config, service: Service) -> None:
         self._config, self._service = config, service
         self.core = ControllerCore(config, random.SystemRandom())
-        self._expiry: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
 
     async def run(self) -> None:
         settings, service = self._config.controller, self._service
@@ -62,6 +64,8 @@ class ControllerServer:
                 service.set_ready(True)
                 await service.run(self._tick, TICK_S)
             finally:
+                if self._timer:
+                    self._timer.cancel()
                 self._listener.close(_LAST_WORDS_MS if self.core.context.closing else 0)
         given_up = self.core.drains.given_up + self._unanswered()
         if self.core.context.closing and given_up:
@@ -98,19 +102,25 @@ class ControllerServer:
     def _tick(self) -> None:
         self.core.context.epoch = time.time() - time.monotonic()
         self.core.tick(time.monotonic())
-        self._expire()
+        self._send()
         self._listener.flush_soon()
 
-    def _expire(self) -> None:
-        """Deadlines that fall between two ticks get a timer of their own."""
-        now = time.monotonic()
-        self.core.expire(now)
-        self._send()
-        if self._expiry:
-            self._expiry.cancel()
+    def _set_timer(self) -> None:
+        """For the next deadline, unless one is set for an earlier."""
         deadline = self.core.scheduler.ledger.next_deadline
-        if deadline is not None and deadline < now + TICK_S:
-            self._expiry = asyncio.get_running_loop().call_later(max(deadline - now, 0.001), self._expire)
+        if deadline is not None and deadline < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            delay_s = max(deadline - time.monotonic(), 0) + 0.001
+            self._timer, self._timer_at = (
+                asyncio.get_running_loop().call_later(delay_s, self._expire),
+                deadline,
+            )
+
+    def _expire(self) -> None:
+        self._timer_at = math.inf
+        self.core.expire(time.monotonic())
+        self._send()
 
     def _send(self) -> None:
         outbox, listener = self.core.outbox, self._listener
@@ -123,3 +133,4 @@ class ControllerServer:
                 listener.discard_backlog(cast(Peer, peer))
                 self.core.on_backlog_full(peer)
         outbox.clear()
+        self._set_timer()

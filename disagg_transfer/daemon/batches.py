@@ -21,6 +21,7 @@ class _Flush:
     unended: set[int] = field(default_factory=set)  # links
     failure: Failure | None = None
     deadline: float = 0.0  # once it has begun
+    due_at: float | None = None  # since when it has waited only for a `take`
 
 
 class Batches:
@@ -59,6 +60,8 @@ class Batches:
     def form(self) -> None:
         """Call after every event."""
         self.wake_at = None
+        if self.line and not self.open:
+            self._settle_flushes_without_take()
         take = self._ranks.open_take
         if take is None or self._ranks.breaking_up or self._ranks_disagree():
             return
@@ -77,6 +80,20 @@ class Batches:
             self._ranks.answer_take(Batch())
         else:
             self.wake_at = take.deadline
+
+    def _settle_flushes_without_take(self) -> None:
+        """A runner that only sends and receives never calls it."""
+        context = self._context
+        while isinstance(flush := next(iter(self.line), None), _Flush) and not self.flush:
+            failure, grace_s = None, context.role.hang_grace_s
+            if any(rank.flushes for rank in self._ranks.by_link.values()):
+                flush.due_at = context.now if flush.due_at is None else flush.due_at
+                if context.now <= flush.due_at + grace_s:
+                    return
+                reason = f"its runner did not call `take`, where `on_flush` runs, within {grace_s:g} s"
+                failure = Failure("failed", reason, kind="handler")
+            del self.line[flush]
+            context.tell_controller(Settled(flush.errand, failure))
 
     def _begin_flush(self, flush: _Flush) -> None:
         context = self._context

@@ -14,6 +14,7 @@ RANK_GRACE_S = 3.0  # for the other ranks to end a job or flush that one has fai
 class Rank:
     number: int
     pid: int
+    flushes: bool
     takes: int = 0
 
 
@@ -57,7 +58,7 @@ class Ranks:
         if self.closed:
             context.to_links.append((link, Close()))
             return
-        self.by_link[link] = Rank(attach.rank, pid)
+        self.by_link[link] = Rank(attach.rank, pid, attach.flushes)
         context.share(link, context.send_segment, True)
         context.share(link, context.receive_segment, True)
         # Ranks that attached earlier may have polled in vain already.

@@ -42,9 +42,10 @@ class Packer:
         *,
         empties: Sequence[tuple[int, int]] = (),
         shards_only: bool = False,
+        wrappers: int = 0,  # outer levels that are ours, and do not count as nesting
         name_path: Callable[[Sequence[Any]], str] = name_path,
     ) -> None:
-        walk = Walk()
+        walk = Walk(wrappers)
         self._tree = walk.run(values, shards_only, name_path)
         self._name_path = name_path
         self._shards_only = shards_only

@@ -11,7 +11,7 @@ from disagg_transfer.payload.values import Values
 
 
 def pack_value(value: Any, what: str) -> bytes:
-    packer = Packer({"value": value}, name_path=lambda path: name_path(path[1:], what))
+    packer = Packer({"value": value}, wrappers=1, name_path=lambda path: name_path(path[1:], what))
     size = packer.lay_out()
     if size > SMALL_VALUE_BYTES:
         raise PayloadError(f"{what} takes {size} bytes, and the limit is {SMALL_VALUE_BYTES}")
@@ -20,6 +20,6 @@ def pack_value(value: Any, what: str) -> bytes:
 
 def unpack_value(data: Buffer) -> Any:
     try:
-        return Values([bytearray(data)], limited=True)["value"]
+        return Values([bytearray(data)], limited=True, wrappers=1)["value"]
     except KeyError:
         raise damaged('it has no key "value"') from None

@@ -40,11 +40,13 @@ class Values(Mapping[str, Any]):
         rank: int = 0,
         ranks: int = 1,
         limited: bool = False,
+        wrappers: int = 0,  # as for a Packer
     ) -> None:
         loader = Loader(parts, pinned_parts, device)
         self._manifest = read_manifest(loader.parts.read, loader.parts.size, limited)[0]
         self._loader: Loader | None = loader
         self._loaded: dict[str, Any] = {}
+        self._top_depth = 1 - wrappers
         self._rank = rank
         self._ranks = ranks
         self.load_s = 0.0
@@ -109,7 +111,7 @@ class Values(Mapping[str, Any]):
 
     def _load(self, key: str, share: Share | None) -> Any:
         loader, started = self._open_loader(), perf_counter()
-        value = _build(self._manifest[key], loader, share, 1)
+        value = _build(self._manifest[key], loader, share, self._top_depth)
         self.load_s += perf_counter() - started
         return value
 

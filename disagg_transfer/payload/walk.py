@@ -45,11 +45,12 @@ class Walk:
     """
 
     __slots__ = (
-        *("_long_strings", "_page_lists", "_path", "_string_bytes", "_tensor_type"),
+        *("_deepest", "_long_strings", "_page_lists", "_path", "_string_bytes", "_tensor_type"),
         *("_value_count", "shards", "sources"),
     )
 
-    def __init__(self) -> None:
+    def __init__(self, wrappers: int = 0) -> None:
+        self._deepest = NESTING_DEPTH + wrappers
         self.sources: list[Source] = []
         self.shards: list[HeldShard] = []
         self._path: list[Any] = []  # after an error, it still leads to the culprit
@@ -127,7 +128,7 @@ class Walk:
         return tree
 
     def _enter(self, values: int) -> list[Any]:
-        if len(self._path) >= NESTING_DEPTH:
+        if len(self._path) >= self._deepest:
             raise PayloadError(f"nests more than {NESTING_DEPTH} deep, or contains itself")
         self._count_values(CONTAINER_WEIGHT - 1 + values)
         self._path.append(None)

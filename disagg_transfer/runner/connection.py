@@ -18,7 +18,7 @@ from disagg_transfer.errors import DisaggError, Unreachable
 from disagg_transfer.runner.mappings import Leased, Mappings
 from disagg_transfer.runner.outlet import Outlet
 from disagg_transfer.wire import local
-from disagg_transfer.wire.common import SERVICE_VERSION, Decoder, Failure, Message, Refused
+from disagg_transfer.wire.common import Decoder, Failure, Message, Refused
 from disagg_transfer.wire.unix import FrameReader
 
 log = logging.getLogger(__name__)
@@ -35,10 +35,10 @@ T = TypeVar("T")
 class Connection:
     settings: local.Attached
 
-    def __init__(self, link: socket.socket, rank: int, deadline: float | None) -> None:
+    def __init__(self, link: socket.socket, attach: local.Attach, deadline: float | None) -> None:
         """Raises Unreachable if the daemon refuses, and EOFError if it does not answer."""
         link.setblocking(True)
-        self.rank = rank
+        self.rank = attach.rank
         self.outlet = Outlet(link)
         self._reader = FrameReader(link, _FROM_DAEMON)
         self._arrived = select.poll()
@@ -54,7 +54,7 @@ class Connection:
         self.noticed_cancels: set[int] = set()
         self.over = False
         self.farewell: local.Close | None = None  # None after the daemon's death
-        self.outlet.send(local.Attach(SERVICE_VERSION, rank))
+        self.outlet.send(attach)
         self._wait(lambda: hasattr(self, "settings"), deadline)
         if self.farewell and self.farewell.reason:
             raise Unreachable(self.farewell.reason)

@@ -52,6 +52,9 @@ class Job:
         self._take_follows = False  # then its end can share that message
         self._empties: list[tuple[Leased, SlotView]] = []
         self._ended = self._cancelled = False
+        self._no_room: str | None = (
+            None  # why the daemon refused its output, which is not the handler's fault
+        )
         self._began = perf_counter()
         self.request_id = offer.request_id
         self.attempt = offer.attempt
@@ -149,10 +152,12 @@ class Job:
 
     def fail(self, error: BaseException | str, retry: bool = False) -> None:
         """Fails the request, or with `retry` has the job run again while attempts are left."""
-        wanted = self._may_go_on()
+        wanted, failure = self._may_go_on(), failure_of(error)
+        if failure.message == self._no_room:
+            failure.kind = "transfer"
         if gpu.context_is_broken():
-            self._connection.outlet.send(local.Fail(self._id, failure_of(error), broken=True))
-        self._end(local.Fail(self._id, failure_of(error) if wanted else CANCELLED, bool(retry)))
+            self._connection.outlet.send(local.Fail(self._id, failure, broken=True))
+        self._end(local.Fail(self._id, failure if wanted else CANCELLED, bool(retry)))
 
     def __del__(self) -> None:
         if (cancelled := self._connection.open_jobs.pop(self._id, None)) is not None:
@@ -183,12 +188,21 @@ class Job:
 
     def _reserve_empty(self, size: int) -> Leased | None:
         try:
-            return staging.reserve(
-                self._connection, lambda call: local.Reserve(call, size, self._id, wait=False)
-            )
+            return self._connection.call(lambda call: local.Reserve(call, size, self._id, wait=False))[1]
         except (RequestCancelled, Unreachable):
             self._cancelled = True
             return None
+
+    def _reserve_output(self, size: int, all_ranks: bool = False) -> Leased:
+        try:
+            _, slot = self._connection.call(
+                lambda call: local.Reserve(call, size, self._id, all_ranks=all_ranks)
+            )
+        except (PayloadError, Overloaded) as refusal:
+            self._no_room = str(refusal)
+            raise
+        assert slot
+        return slot
 
     def _stage(self, values: Mapping[str, Any] | None, slots: list[Leased]) -> local.Output | None:
         """Adds the slots that it writes to `slots`."""
@@ -204,8 +218,7 @@ class Job:
         size, checksum = packer.lay_out(), self._connection.settings.checksum
         if staging.is_inline(packer, size):
             return staging.inline_output(packer, self._id, checksum)
-        slot = staging.reserve(self._connection, lambda call: local.Reserve(call, size, self._id))
-        assert slot
+        slot = self._reserve_output(size)
         slots += [*(empties[index][0] for index in packer.adopted), slot]
         return staging.slot_output(packer, self._id, checksum, slots)
 
@@ -216,10 +229,7 @@ class Job:
             if not answer.pieces[0]:
                 raise PayloadError(f"rank {self.rank} returned Shards, and rank 0 did not")
             size = packer.lay_out(answer.pieces, self.rank)
-            slot = staging.reserve(
-                connection, lambda call: local.Reserve(call, size, self._id, all_ranks=True)
-            )
-            assert slot
+            slot = self._reserve_output(size, all_ranks=True)
             slots.append(slot)
             output = staging.slot_output(packer, self._id, None, slots)
         except (RequestCancelled, Unreachable):

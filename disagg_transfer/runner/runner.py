@@ -20,6 +20,7 @@ from disagg_transfer.runner.job import Job, failure_of
 from disagg_transfer.runner.mappings import Leased
 from disagg_transfer.runner.whereabouts import LOOK_EVERY_S, Whereabouts
 from disagg_transfer.wire import local, unix
+from disagg_transfer.wire.common import SERVICE_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,8 @@ class Runner:
         self, daemon: Whereabouts, rank: int, timeout_s: float | None, on_flush: Callable[[], object] | None
     ) -> None:
         self._daemon, self._attach_timeout_s, self._on_flush = daemon, timeout_s, on_flush
-        self._connection = daemon.connect(rank, timeout_s)
+        self._attach = local.Attach(SERVICE_VERSION, rank, flushes=on_flush is not None)
+        self._connection = daemon.connect(self._attach, timeout_s)
         self._reattaching = threading.Lock()
         self._alone_since: float | None = None
         self.name = daemon.name
@@ -111,10 +113,8 @@ class Runner:
         if staging.is_inline(packer, size):
             output = staging.inline_output(packer, stamp, checksum)
         else:
-            slot = staging.reserve(
-                connection,
-                lambda call: local.Reserve(call, size, timeout_s=time_left_s()),
-                timeout_s=time_left_s(),
+            _, slot = connection.call(
+                lambda call: local.Reserve(call, size, timeout_s=time_left_s()), time_left_s()
             )
             assert slot
             output = staging.slot_output(packer, stamp, checksum, [slot])
@@ -196,7 +196,7 @@ class Runner:
             if self._alone_since is None:
                 log.warning("the daemon of worker %s has gone; waiting for the next", self.name)
                 self._alone_since = time.monotonic()
-            if connection := self._daemon.try_to_connect(self.rank, time.monotonic()):
+            if connection := self._daemon.try_to_connect(self._attach, time.monotonic()):
                 self._connection, self._alone_since = connection, None
                 if self.closed:  # by another thread, meanwhile
                     connection.leave()

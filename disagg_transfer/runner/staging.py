@@ -1,27 +1,14 @@
 """Writes a payload where the daemon can send it from: into the message if it is small, or else a slot."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from disagg_transfer.canary.checksums import inline_checksum, is_sampled, sampled_checksum
-from disagg_transfer.errors import PayloadError, RequestFailed
 from disagg_transfer.limits import INLINE_BYTES
 from disagg_transfer.payload import Packer
 from disagg_transfer.pool.segment import Span
 from disagg_transfer.runner import shares
-from disagg_transfer.runner.connection import Connection
 from disagg_transfer.runner.mappings import Leased
-from disagg_transfer.wire.common import Message
 from disagg_transfer.wire.local import Output
-
-
-def reserve(
-    connection: Connection, question: Callable[[int], Message], timeout_s: float | None = None
-) -> Leased | None:
-    """Keep the slot until the message that names its lease has been posted."""
-    try:
-        return connection.call(question, timeout_s)[1]
-    except RequestFailed as refusal:  # no pool and no overflow segment could ever hold it
-        raise PayloadError(refusal.message) from None
 
 
 def is_inline(packer: Packer, size: int) -> bool:
@@ -34,7 +21,10 @@ def inline_output(packer: Packer, stamp: int, checksum: str | None) -> Output:
 
 
 def slot_output(packer: Packer, stamp: int, checksum: str | None, slots: Sequence[Leased]) -> Output:
-    """`slots` are the adopted ones, then the one to write. What is not hashed here, the daemon hashes."""
+    """`slots` are the adopted ones, then the one to write. What is not hashed here, the daemon hashes.
+
+    Keep them until the message that names their leases has been posted.
+    """
     output, buffers = (
         Output(stamp, leases=[slot.lease.id for slot in slots]),
         [slot.to_write() for slot in slots],

@@ -10,6 +10,7 @@ from pathlib import Path
 from disagg_transfer.errors import ConfigError, Unreachable
 from disagg_transfer.runner.connection import Connection
 from disagg_transfer.wire import unix
+from disagg_transfer.wire.local import Attach
 
 LOOK_EVERY_S = 0.05
 _SHORTEST_GREETING_S = 1.0  # for a daemon that has taken the call, however short the timeout
@@ -21,19 +22,19 @@ class Whereabouts:
     pipeline: str | None  # None if only one pipeline on this host has a worker of that name
     name: str
 
-    def connect(self, rank: int, timeout_s: float | None) -> Connection:
+    def connect(self, attach: Attach, timeout_s: float | None) -> Connection:
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        while not (connection := self.try_to_connect(rank, deadline)):
+        while not (connection := self.try_to_connect(attach, deadline)):
             if timeout_s is not None and deadline is not None and time.monotonic() >= deadline:
                 raise self.absence(timeout_s)
             time.sleep(LOOK_EVERY_S)
         return connection
 
-    def try_to_connect(self, rank: int, deadline: float | None) -> Connection | None:
+    def try_to_connect(self, attach: Attach, deadline: float | None) -> Connection | None:
         if link := self._dial():
             with contextlib.suppress(EOFError):
                 return Connection(
-                    link, rank, deadline and max(deadline, time.monotonic() + _SHORTEST_GREETING_S)
+                    link, attach, deadline and max(deadline, time.monotonic() + _SHORTEST_GREETING_S)
                 )
         return None
 

@@ -36,6 +36,7 @@ class Submit(Message):
     timeout_s: Seconds | None = None
     max_attempts: Annotated[int, msgspec.Meta(ge=1)] | None = None
     watch: bool = False  # also send Accepted and the events
+    resubmitted: bool = False  # a controller may have accepted it before
 
 
 class Withdraw(Message):

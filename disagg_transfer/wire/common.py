@@ -7,6 +7,7 @@ import msgspec
 
 from disagg_transfer import errors
 from disagg_transfer.limits import CHUNK_BYTES, ERROR_CHARACTERS, ID_CHARACTERS, INLINE_BYTES
+from disagg_transfer.logs import shortened
 
 PROTOCOL_VERSION = 1  # between a client and the controller; it only gains fields
 SERVICE_VERSION = 2  # between the controller, daemons and runners
@@ -155,9 +156,7 @@ def version_mismatch(newcomer: str, version: int, host: str) -> str | None:
 
 def sendable(text: str, limit: int = ERROR_CHARACTERS) -> str:
     """Any text as a message can carry it: valid UTF-8, and without its middle if it is too long."""
-    text = text.encode(errors="backslashreplace").decode()
-    half = limit // 2 - 4
-    return text if len(text) <= limit else f"{text[:half]} [...] {text[-half:]}"
+    return shortened(text.encode(errors="backslashreplace").decode(), limit)
 
 
 class Fetch(Message):

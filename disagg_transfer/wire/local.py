@@ -46,6 +46,7 @@ class RunnerSpec(Record):
 class Attach(Message):
     version: int
     rank: Natural
+    flushes: bool = False  # it has something to call for a flush
 
 
 class LoadFailed(Message):

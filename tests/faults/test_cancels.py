@@ -52,13 +52,16 @@ def test_cancelled_requests_are_freed_while_the_runner_is_still_busy(shared):
 
 def test_a_burst_with_nine_in_ten_cancelled_leaves_the_rest_right(shared):
     for _ in range(3):
-        burst = [shared.submit() for _ in range(100)]
+        burst = [shared.submit(b="hold").reaches("b_running")]  # no other can end before this one
+        burst += [shared.submit() for _ in range(99)]
         for index, request in enumerate(burst):
             if index % 10:
-                request.request.cancel()
+                assert request.request.cancel()
+        burst[0].release()
         for request in burst[::10]:
             request.succeeds()
-    assert shared.client.status()["requests"]["by_state"]["cancelled"] > len(STATES)
+        states = [shared.client.status(request.id)["state"] for request in burst]
+        assert states == ["cancelled" if index % 10 else "done" for index in range(100)]
 
 
 def test_a_client_that_vanishes_has_its_requests_cancelled(shared):

@@ -4,8 +4,10 @@ import time
 
 import pytest
 
-from disagg_transfer import RequestTimedOut
+from disagg_transfer import RequestTimedOut, Unreachable
+from tests.faults import programs
 from tests.faults.pipeline import SOON
+from tests.support.cluster import wait_until
 
 SHARED_SETTINGS = {"worker_timeout": SOON}
 
@@ -59,3 +61,30 @@ def test_a_controller_frozen_until_the_daemons_dial_again_costs_no_attempt(share
     request.release()
     shared.cluster.thaw("controller")
     request.succeeds()
+
+
+def test_accepted_requests_get_back_in_although_others_took_their_places(pipeline):
+    cluster = pipeline.start(max_requests=1).cluster
+    request = pipeline.prepare(a="hold_while_wanted")
+    programs.spawn_client(pipeline, request)
+    request.running_in("a")
+    with cluster.frozen("client"):
+        cluster.kill("controller")
+        cluster.start_controller()
+        blocker = pipeline.prepare(b="hold").submit().reaches("b_running")
+    wait_until(lambda: pipeline.client.status()["requests"]["active"] == 2)
+    blocker.release()
+    blocker.succeeds()
+    request.reaches("done")
+
+
+def test_an_open_request_is_not_sent_to_a_pipeline_of_another_name(pipeline):
+    cluster = pipeline.start("a-0").cluster
+    request = pipeline.submit().reaches("b_waiting")
+    for name in ("a-0", "controller"):
+        cluster.kill(name)
+    cluster.config_file.write_text('name = "another"\n' + cluster.config_file.read_text())
+    cluster.start_controller()
+    with pytest.raises(Unreachable, match=r"'another'.*'default'"):
+        request.result()
+    assert pipeline.client.status()["requests"]["total"] == 0

@@ -68,7 +68,7 @@ def test_requests_that_together_pass_the_budget_take_turns(pipeline):
 def test_past_the_budget_the_refusal_gives_both_sizes_and_is_not_retried(pipeline, size_mib, message):
     with pytest.raises(RequestFailed, match=message) as caught:
         pipeline.run_oracle([size_mib * MIB, 1], ends_only=True)
-    assert caught.value.error_type == "PayloadError"
+    assert (caught.value.kind, caught.value.error_type) == ("transfer", "PayloadError")
     wait_until_given_back(pipeline, WORKERS)
 
 

@@ -12,6 +12,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from disagg_transfer import PayloadError
 from disagg_transfer.limits import MIB, NESTING_DEPTH
 from disagg_transfer.payload import Packer, Pages, Values, pack_value, unpack_value
 from disagg_transfer.payload.dtypes import torch_dtypes
@@ -193,3 +194,12 @@ def test_views_are_staged_without_a_full_copy(digest):
     finally:
         tracemalloc.stop()
     assert peak < 3 * MIB
+
+
+def test_params_and_events_nest_as_deep_as_a_payload():
+    value = {}
+    for _ in range(NESTING_DEPTH - 1):
+        value = {"in": value}
+    assert unpack_value(pack_value(value, "params")) == value
+    with pytest.raises(PayloadError, match=f"more than {NESTING_DEPTH} deep"):
+        pack_value([value], "params")

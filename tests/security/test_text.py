@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import urllib.request
 
 import pytest
@@ -65,3 +66,12 @@ def test_metrics_hold_neither(failed, metrics_ports):
             page = response.read()
         assert b"only" in page
         assert b"marker" not in page
+
+
+def test_a_huge_message_is_not_logged_whole():
+    program = (
+        "import logging; from disagg_transfer.logs import configure_logging; configure_logging('p'); "
+        "logging.warning('begins %s', 'x' * 10**7, exc_info=ValueError('y' * 10**7 + ' ends'))"
+    )
+    logged = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert "begins" in logged and logged.endswith("ends\n") and len(logged) < 70_000

@@ -19,7 +19,7 @@ class Runner(Process):
         daemon.links[self.link] = Channel(daemon, self, FROM_DAEMON, self._on_messages, remote=False)
         self.detached = False
         self._shared, self._calls, self._takes = set(), {}, 0
-        self._outlet.send(local.Attach(SERVICE_VERSION, rank))
+        self._outlet.send(local.Attach(SERVICE_VERSION, rank, flushes=self.world.chance(0.8)))
 
     def kill(self):
         if self.alive:
