@@ -9,7 +9,7 @@ from disagg_transfer.limits import BACKLOG_BYTES, LOOKAHEAD_JOBS, PREFETCHED_JOB
 from disagg_transfer.wire.common import Timings
 
 _QUICK_JOB_S = 0.002
-_UNSTARTED_BYTES = BACKLOG_BYTES // 2  # at the whole of it, a worker would count as not reading
+UNSTARTED_BYTES = BACKLOG_BYTES // 2  # at the whole of it, a worker would count as not reading
 
 
 def _load(worker: Worker) -> int:
@@ -17,7 +17,7 @@ def _load(worker: Worker) -> int:
 
 
 def has_room(worker: Worker) -> bool:
-    if worker.held_flushes or worker.unstarted_bytes >= _UNSTARTED_BYTES:
+    if worker.held_flushes or worker.unstarted_bytes >= UNSTARTED_BYTES:
         return False
     return _load(worker) < worker.registration.concurrency + PREFETCHED_JOBS + worker.lookahead
 

@@ -89,7 +89,7 @@ class ControllerCore:
             elif (worker := self.workers.by_peer.get(peer)) and (on_worker := self._from_worker.get(kind)):
                 worker.silent_s = 0.0
                 on_worker(worker, message)
-                if kind in _MAY_END_A_DRAIN:
+                if worker.report.state == "draining" and kind in _MAY_END_A_DRAIN:
                     self.drains.review(worker)
             elif (client := self.clients.by_peer.get(peer)) and (on_client := self._from_client.get(kind)):
                 on_client(client, message)

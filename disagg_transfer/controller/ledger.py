@@ -1,5 +1,6 @@
 """Every request that the controller knows: the active ones, their deadlines, and the recently finished."""
 
+import math
 import sys
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
@@ -23,6 +24,7 @@ class Ledger:
         ] = {}  # several only if one was resubmitted under a taken id
         self.census: Counter[tuple[State, int]] = Counter()  # by state and hop; finished ones stay counted
         self.total = 0
+        self.next_deadline = math.inf
         self._deadlines: list[tuple[float, int, Request]] = []
         self._finished: OrderedDict[Request, int] = OrderedDict()  # with what each takes
         self._finished_bytes = 0
@@ -31,19 +33,17 @@ class Ledger:
     def active(self) -> int:
         return len(self._deadlines)
 
-    @property
-    def next_deadline(self) -> float | None:
-        return self._deadlines[0][0] if self._deadlines else None
-
     def add(self, request: Request) -> None:
         self.by_id[request.id] = self.by_id_and_token[request.id, request.token] = request
         self.active_by_id.setdefault(request.id, []).append(request)
         self.total += 1
         self.census["pending", 0] += 1
         insort(self._deadlines, (request.deadline, request.number, request))
+        self.next_deadline = self._deadlines[0][0]
 
     def retire(self, request: Request) -> None:
         del self._deadlines[bisect_left(self._deadlines, (request.deadline, request.number))]
+        self.next_deadline = self._deadlines[0][0] if self._deadlines else math.inf
         namesakes = self.active_by_id[request.id]
         namesakes.remove(request)
         if namesakes:
@@ -56,7 +56,7 @@ class Ledger:
             self._forget_oldest()
 
     def overdue(self, now: float) -> Request | None:
-        return self._deadlines[0][2] if self._deadlines and self._deadlines[0][0] <= now else None
+        return self._deadlines[0][2] if self.next_deadline <= now else None
 
     def forget_old(self, now: float) -> None:
         while self._finished and next(iter(self._finished)).history[-1][2] < now - KEPT_FOR_S:

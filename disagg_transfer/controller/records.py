@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import mmap
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from disagg_transfer.controller.states import TRANSITIONS, State
+from disagg_transfer.controller.states import State
 from disagg_transfer.wire.common import Failure, Parcel, Timings
 from disagg_transfer.wire.downloads import Download, Downloads
 from disagg_transfer.wire.peer import Destination
@@ -136,14 +136,3 @@ class Request:
     steps: list[Step] = field(default_factory=list)
     failure: Failure | None = None
     abandoned: bool = False  # ended only because its client's connection did
-
-    def move(self, state: State, now: float, census: Counter[tuple[State, int]]) -> None:
-        if state not in TRANSITIONS[self.state]:
-            raise AssertionError(f"request {self.id!r} cannot become {state} after {self.history}")
-        history = self.history
-        census[self.state, history[-1][1]] -= 1
-        census[state, self.hop] += 1
-        self.state = state
-        history.append((state, self.hop, now))
-        if len(history) > REMEMBERED_STEPS:
-            del history[1]

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from disagg_transfer.canary.seal import check_whole
-from disagg_transfer.controller.balancer import Balancer, has_room
+from disagg_transfer.controller.balancer import UNSTARTED_BYTES, Balancer
 from disagg_transfer.controller.context import Context
 from disagg_transfer.controller.ledger import Ledger
 from disagg_transfer.controller.records import REMEMBERED_STEPS, Job, Request, Step, Worker
-from disagg_transfer.controller.states import State, public_name
+from disagg_transfer.controller.states import TRANSITIONS, State, public_name
 from disagg_transfer.logs import about
 from disagg_transfer.wire import worker as wire
 from disagg_transfer.wire.client import Event
@@ -101,11 +101,12 @@ class Scheduler:
         if job is None or job.started:
             return
         job.started = True
+        was_throttled = worker.unstarted_bytes >= UNSTARTED_BYTES
         worker.unstarted_bytes -= job.message_bytes
         if request := job.request:
             request.attempts[request.hop] += 1
             self._move(request, "role_running")
-        if worker.rank is None and has_room(worker):
+        if was_throttled:
             self._rank_and_dispatch(worker)
 
     def flush(self, worker: Worker, message: wire.FlushRunners) -> None:
@@ -348,7 +349,15 @@ class Scheduler:
             request.source = request.suspect = None
 
     def _move(self, request: Request, state: State) -> None:
-        request.move(state, self._context.now, self.ledger.census)
+        history, census = request.history, self.ledger.census
+        if state not in TRANSITIONS[request.state]:
+            raise AssertionError(f"request {request.id!r} cannot become {state} after {history}")
+        census[request.state, history[-1][1]] -= 1
+        census[state, request.hop] += 1
+        request.state = state
+        history.append((state, request.hop, self._context.now))
+        if len(history) > REMEMBERED_STEPS:
+            del history[1]
 
 
 def _input_is_damaged(request: Request) -> bool:

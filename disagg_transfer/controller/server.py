@@ -6,7 +6,7 @@ import logging
 import math
 import random
 import time
-from typing import cast
+from typing import Any
 
 import zmq
 
@@ -105,17 +105,11 @@ class ControllerServer:
         self._send()
         self._listener.flush_soon()
 
-    def _set_timer(self) -> None:
-        """For the next deadline, unless one is set for an earlier."""
-        deadline = self.core.scheduler.ledger.next_deadline
-        if deadline is not None and deadline < self._timer_at:
-            if self._timer:
-                self._timer.cancel()
-            delay_s = max(deadline - time.monotonic(), 0) + 0.001
-            self._timer, self._timer_at = (
-                asyncio.get_running_loop().call_later(delay_s, self._expire),
-                deadline,
-            )
+    def _set_timer(self, deadline: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        delay_s = max(deadline - time.monotonic(), 0) + 0.001
+        self._timer, self._timer_at = asyncio.get_running_loop().call_later(delay_s, self._expire), deadline
 
     def _expire(self) -> None:
         self._timer_at = math.inf
@@ -123,14 +117,16 @@ class ControllerServer:
         self._send()
 
     def _send(self) -> None:
-        outbox, listener = self.core.outbox, self._listener
+        outbox: list[tuple[Any, Message]] = self.core.outbox
+        listener = self._listener
         given_up = set()
         for peer, message in outbox:  # grows if a peer is given up on the way
             if peer in given_up and type(message) is not Stranger:
                 continue  # after a gap, a chunk or a result would be misread
-            if listener.send(cast(Peer, peer), message) > BACKLOG_BYTES:
+            if listener.send(peer, message) > BACKLOG_BYTES:
                 given_up.add(peer)
-                listener.discard_backlog(cast(Peer, peer))
+                listener.discard_backlog(peer)
                 self.core.on_backlog_full(peer)
         outbox.clear()
-        self._set_timer()
+        if (deadline := self.core.scheduler.ledger.next_deadline) < self._timer_at:
+            self._set_timer(deadline)

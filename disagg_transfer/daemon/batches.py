@@ -33,10 +33,12 @@ class Batches:
         self.open: dict[int, Job] = {}
         self.flush: _Flush | None = None
         self.wake_at: float | None = None
+        self._flushes_in_line = 0
 
     def on_flush_runners(self, message: FlushRunners) -> None:
         if self._ranks.ready:
             self.line[_Flush(message.errand)] = None
+            self._flushes_in_line += 1
         else:
             self._context.tell_controller(Settled(message.errand))  # new runners have nothing to flush
 
@@ -54,16 +56,16 @@ class Batches:
             self._context.tell_controller(Settled(self.flush.errand, self.flush.failure or failure))
             self.flush = None
         for flush in [entry for entry in self.line if isinstance(entry, _Flush)]:
-            del self.line[flush]
+            self._remove(flush)
             self._context.tell_controller(Settled(flush.errand))
 
     def form(self) -> None:
         """Call after every event."""
         self.wake_at = None
-        if self.line and not self.open:
+        if self._flushes_in_line and not self.open:
             self._settle_flushes_without_take()
         take = self._ranks.open_take
-        if take is None or self._ranks.breaking_up or self._ranks_disagree():
+        if take is None or self._ranks.breaking_up or (self.open and self._ranks_disagree()):
             return
         if self.line and self._ranks.ready and not self.flush:
             first = next(iter(self.line))
@@ -92,12 +94,16 @@ class Batches:
                     return
                 reason = f"its runner did not call `take`, where `on_flush` runs, within {grace_s:g} s"
                 failure = Failure("failed", reason, kind="handler")
-            del self.line[flush]
+            self._remove(flush)
             context.tell_controller(Settled(flush.errand, failure))
+
+    def _remove(self, flush: _Flush) -> None:
+        del self.line[flush]
+        self._flushes_in_line -= 1
 
     def _begin_flush(self, flush: _Flush) -> None:
         context = self._context
-        del self.line[flush]
+        self._remove(flush)
         self.flush, flush.unended = flush, set(self._ranks.by_link)
         flush.deadline = context.now + context.config.controller.request_timeout_s + context.role.hang_grace_s
         self._ranks.answer_take(Batch(flush=True))

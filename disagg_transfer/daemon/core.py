@@ -136,7 +136,11 @@ class DaemonCore:
             return "drained" if self.ranks.closed else "draining"
         if not self.ranks.ready:
             return "starting"
-        return "ready" if self.sweep.healthy and not self._half_is_lost() else "unhealthy"
+        return (
+            "ready"
+            if self.sweep.healthy and not (self.grants.quarantined and self._half_is_lost())
+            else "unhealthy"
+        )
 
     @property
     def wake_at(self) -> float | None:
@@ -295,7 +299,7 @@ class DaemonCore:
 
     def _settle(self) -> None:
         self.batches.form()
-        if self.drain.may_end and not self.ranks.closed and not self.has_work:
+        if self.drain.started and self.drain.may_end and not self.ranks.closed and not self.has_work:
             self.ranks.closed = True
             self.ranks.dismiss(None)
             self.stage.clear()

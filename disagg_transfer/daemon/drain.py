@@ -17,7 +17,7 @@ class Drain:
 
     @property
     def may_end(self) -> bool:
-        return self.started and (self.dismissed or not self._context.registered)
+        return self.dismissed or not self._context.registered
 
     def start(self) -> None:
         if not self.started:

@@ -118,7 +118,7 @@ class Jobs:
         if not self.open or any(rank.number in job.unended for job in self.open.values()):
             self.lose_runners(reason)
         else:
-            self._ranks.breaking_up = True
+            self._ranks.break_up()
             self._cancel_all([job for job in self.by_id.values() if job.arrival])
 
     def lose_runners(self, reason: str, *, blame: bool = True, cause: Failure | None = None) -> None:
@@ -258,7 +258,8 @@ class Jobs:
         self.done_count += 1
         if context.on_job_done:
             context.on_job_done(context.role.name, job.timings.by_phase())
-        log.debug("done: %s", job.timings, extra=about(assign.request_id))
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("done: %s", job.timings, extra=about(assign.request_id))
         self._forget(job)
 
     def _end(self, job: Job, retry: Retry, failure: Failure | None) -> None:

@@ -30,13 +30,10 @@ class Ranks:
         self.count = context.role.ranks
         self.by_link: dict[int, Rank] = {}
         self.breaking_up = False  # one has left; the rest follow once their open jobs have ended
+        self.ready = False  # all are there, and none has left
         self.closed = False
         self._batches = 0
         self._take: OpenTake | None = None
-
-    @property
-    def ready(self) -> bool:
-        return len(self.by_link) == self.count and not self.breaking_up
 
     @property
     def open_take(self) -> OpenTake | None:
@@ -59,6 +56,7 @@ class Ranks:
             context.to_links.append((link, Close()))
             return
         self.by_link[link] = Rank(attach.rank, pid, attach.flushes)
+        self.ready = len(self.by_link) == self.count
         context.share(link, context.send_segment, True)
         context.share(link, context.receive_segment, True)
         # Ranks that attached earlier may have polled in vain already.
@@ -80,10 +78,15 @@ class Ranks:
             self._context.to_links.append((link, message))
 
     def forget(self, link: int) -> None:
-        self.by_link.pop(link, None)
+        if self.by_link.pop(link, None):
+            self.ready = False
+
+    def break_up(self) -> None:
+        self.breaking_up, self.ready = True, False
 
     def dismiss(self, reason: str | None) -> None:
         self.tell_all(Close(reason))
+        self.ready = False
         self.by_link, self.breaking_up, self._batches, self._take = {}, False, 0, None
 
     def _objection(self, attach: Attach) -> str | None:

@@ -61,7 +61,7 @@ class Job:
         self.rank = connection.rank
         self.ranks = connection.settings.ranks
         self._parts = inputs.to_read()  # now, so that a fork finds them whether or not they have been read
-        self._open_s = perf_counter() - self._began
+        self._open_s = 0.0
 
     def __repr__(self) -> str:
         return f"<Job of request {self.request_id!r}, attempt {self.attempt}>"
@@ -163,7 +163,8 @@ class Job:
         if (cancelled := self._connection.open_jobs.pop(self._id, None)) is not None:
             failure = CANCELLED if cancelled else _DROPPED
             self._connection.outlet.send_reentrant(local.Fail(self._id, failure))
-        self.release()
+        if not self._ended:
+            self.release()
 
     def _open_inputs(self) -> Values:
         if self._values is None:
@@ -172,7 +173,7 @@ class Job:
             began = perf_counter()
             self._values = self._parts.values(self._connection.settings.device, self.rank, self.ranks)
             self._parts = None
-            self._open_s += perf_counter() - began
+            self._open_s = perf_counter() - began
         return self._values
 
     def _is_unwanted(self) -> bool:
@@ -208,8 +209,11 @@ class Job:
         """Adds the slots that it writes to `slots`."""
         if values is None and self.rank == 0:
             raise PayloadError("the output must be a dict, and is None; is a `return` missing?")
-        empties = [(slot, view) for slot, view in self._empties if view.writes_through]
-        ranges = [(view.address, len(view.data)) for _, view in empties]
+        empties, ranges = [], []
+        for slot, view in self._empties:
+            if view.writes_through:
+                empties.append(slot)
+                ranges.append((view.address, len(view.data)))
         packer = Packer(values, empties=ranges, shards_only=self.rank > 0)
         if packer.pieces and self.ranks > 1:
             return self._stage_with_other_ranks(packer, slots)
@@ -219,7 +223,7 @@ class Job:
         if staging.is_inline(packer, size):
             return staging.inline_output(packer, self._id, checksum)
         slot = self._reserve_output(size)
-        slots += [*(empties[index][0] for index in packer.adopted), slot]
+        slots += [*(empties[index] for index in packer.adopted), slot]
         return staging.slot_output(packer, self._id, checksum, slots)
 
     def _stage_with_other_ranks(self, packer: Packer, slots: list[Leased]) -> local.Output | None:

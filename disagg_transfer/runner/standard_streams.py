@@ -14,6 +14,12 @@ class StandardStreams:
 
     def reopen(self) -> None:
         """Only what is closed. A handler that has redirected a stream means it to stay so."""
+        try:  # the usual case, which follows every job
+            os.get_inheritable(1), os.get_inheritable(2)
+            if not (sys.stdout.closed or sys.stderr.closed):
+                return
+        except (OSError, ValueError, AttributeError):
+            pass
         for descriptor, name in _NAMES.items():
             if not _is_open(descriptor):  # else a pool could get that number, and be printed into
                 os.dup2(self._spares[descriptor], descriptor)

@@ -156,7 +156,7 @@ class OwnerGate(Gate):
 
 def _mark(frame: zmq.Frame, name: str) -> str:
     try:
-        return cast(str, frame.get(name))
+        return frame.get(name)  # type: ignore[return-value]
     except zmq.ZMQError:  # the connection was reset before ZMQ could look at it
         return ""
 

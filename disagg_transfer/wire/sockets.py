@@ -10,7 +10,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 import zmq
 import zmq.backend
@@ -31,6 +31,7 @@ _QUEUED_FRAMES = 32  # inside ZMQ, per peer and direction
 _BATCH_BYTES = MIB
 _FRAMES_PER_TURN = 64
 _DEAD_LINK_S = 10
+_ARRAY_OF_ONE = frame_of([b""])
 
 # pyzmq's wrappers and enums cost more than the calls themselves.
 _get, _send, _receive = zmq.backend.Socket.get, zmq.backend.Socket.send, zmq.backend.Socket.recv
@@ -53,6 +54,9 @@ class _Backlog:
     def pop_frame(self) -> bytes:
         messages = self.messages
         batch = [messages.popleft()]
+        if not messages:
+            self.size_bytes = 0
+            return _ARRAY_OF_ONE + batch[0]
         size = len(batch[0])
         while messages and size + len(messages[0]) <= _BATCH_BYTES:
             size += len(messages[0])
@@ -120,20 +124,13 @@ class _Socket:
         """Sends what it can. True if the socket must be asked for its events again."""
         raise NotImplementedError
 
-    def _next_frame(self) -> zmq.Frame:
-        """The first of a message, whose others are dropped."""
-        frame = last = _receive(self._socket, _NOW, False)
-        while last.more:
-            last = _receive(self._socket, _NOW, False)
-        return frame
-
-
-def _contents(frame: zmq.Frame) -> memoryview:
-    if frame.more:
+    def _refuse_frame(self, frame: zmq.Frame) -> NoReturn:
+        """For one that is too long, or not alone in its message."""
+        if not frame.more:
+            raise ProtocolError(f"oversized message: {len(frame)} bytes, and the limit is {FRAME_BYTES}")
+        while frame.more:
+            frame = _receive(self._socket, _NOW, False)
         raise ProtocolError("malformed message: it has more than one frame")
-    if len(frame) > FRAME_BYTES:
-        raise ProtocolError(f"oversized message: {len(frame)} bytes, and the limit is {FRAME_BYTES}")
-    return frame.buffer
 
 
 class Listener(_Socket, Generic[M]):
@@ -198,15 +195,19 @@ class Listener(_Socket, Generic[M]):
 
     def _read(self) -> None:
         route = _receive(self._socket, _NOW)
-        frame = self._next_frame()
+        frame = _receive(self._socket, _NOW, False)
         # Asked of every frame, because a peer may choose the route of one that has left.
         peer = self._gate.peer(route, frame)
-        if refusal := self._gate.refusal(peer):
+        if not peer.trusted and (refusal := self._gate.refusal(peer)):
+            while frame.more:
+                frame = _receive(self._socket, _NOW, False)
             if peer not in self._backlogs:  # one that never reads must not fill memory
                 self.send(peer, Refused(refusal))
             return
         try:
-            messages = self._decode(_contents(frame))
+            if frame.more or len(frame) > FRAME_BYTES:
+                self._refuse_frame(frame)
+            messages = self._decode(frame.buffer)
         except ProtocolError as error:
             self._on_bad_message(peer, error)
         else:
@@ -324,13 +325,15 @@ class Dialer(_Socket, Generic[M]):
                 self._on_lost(_HANDSHAKE_FAILURES.get(zmq.Event(event)))
 
     def _read(self) -> None:
-        frame = self._next_frame()
+        frame = _receive(self._socket, _NOW, False)
         if self._connection is None:
             with contextlib.suppress(OSError, zmq.ZMQError):  # it is lost already
                 descriptor = frame.get(zmq.SRCFD)
                 self._connection = descriptor, os.fstat(descriptor)
         try:
-            messages = self._decode(_contents(frame))
+            if frame.more or len(frame) > FRAME_BYTES:
+                self._refuse_frame(frame)
+            messages = self._decode(frame.buffer)
         except ProtocolError as error:
             # A message is missing, so the connection's state can no longer be trusted.
             log.warning("%s", error)
