@@ -24,6 +24,8 @@ from disagg_transfer.wire.common import SERVICE_VERSION
 
 log = logging.getLogger(__name__)
 
+_CANCELS_EVERY_S = 0.002  # between quick jobs, looking for cancels would take a tenth of the time
+
 
 class Runner:
     """Made by `attach`. One thread at a time may `take`; all else may be called from any."""
@@ -225,11 +227,15 @@ class HandlerRunner(Runner):
         """The daemon hands over several jobs only while they are quick, and expects them to run in order."""
         while not self.closed:
             jobs = self.take(1 + PREFETCHED_JOBS + LOOKAHEAD_JOBS)
+            looked_at = time.perf_counter()
             yield from jobs[:1]
             for job in jobs[1:]:
                 self._connection.outlet.flush()  # this one may be slow, or fatal
-                if job.cancelled:
+                job._began = time.perf_counter()
+                if job._began > looked_at + _CANCELS_EVERY_S:
+                    looked_at = job._began
+                    self._connection.catch_up()
+                if job._is_unwanted():
                     job.finish()
                 else:
-                    job._began = time.perf_counter()
                     yield job
