@@ -69,7 +69,8 @@ def test_clients_that_share_a_connection_close_apart(pipeline, gate):
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
         clients = [stack.enter_context(Client(pipeline.address)) for _ in range(34)]
         requests = [client.submit({"n": 1}, params={"last": [("hold", str(gate))]}) for client in clients]
-        assert pipeline.client.status()["clients"] < len(clients)
+        # The connections of earlier tests count until the controller has found them closed.
+        wait_until(lambda: pipeline.client.status()["clients"] < len(clients))
         list(threads.map(Client.close, clients[1:]))
         for request in requests[1:]:
             with pytest.raises(RequestCancelled):
