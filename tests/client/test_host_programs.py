@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from disagg_transfer import Client, RequestCancelled
-from tests.support.cluster import PATIENCE_S, ROOT
+from tests.support.cluster import PATIENCE_S, ROOT, wait_until
 
 START = """
 import asyncio, os, resource, sys, time, warnings
