@@ -71,8 +71,9 @@ def test_a_rolling_restart_under_load_fails_no_request(pipeline):
 
 
 def terminate(cluster, name):
+    """One that has nothing to finish is past `draining` at once."""
     cluster.processes[name].terminate()
-    cluster.wait_for_state(name, "draining")
+    wait_until(lambda: cluster.worker(name)["state"] in ("draining", "drained", "gone"), "the drain")
     return cluster.processes[name]
 
 
