@@ -12,7 +12,7 @@ from disagg_transfer.controller.scheduler import Scheduler
 from disagg_transfer.controller.workers import Workers
 from disagg_transfer.wire import worker as wire
 from disagg_transfer.wire.client import Flush, Probe, Reply
-from disagg_transfer.wire.common import Failure, Message
+from disagg_transfer.wire.common import Failure
 
 MAX_ERRANDS = 100_000
 PROBE_TIMEOUT_S = 30.0
@@ -49,7 +49,8 @@ class Errands:
         if not waiting:
             self._context.send(client, Reply(call.call, flushed))
         for worker in self._workers.by_name.values():
-            self._start(worker, wire.FlushRunners, partial(settle, worker))
+            if errand := self._open(worker, partial(settle, worker)):
+                self._scheduler.flush(worker, wire.FlushRunners(errand))
 
     def on_forward(self, sender: Worker, forward: wire.Forward) -> None:
         def settle(failure: Failure | None) -> None:
@@ -57,8 +58,8 @@ class Errands:
 
         if target := self._find(forward.worker, settle):
             payload = replace(forward.payload, origin=sender.registration.origin)
-            deliver = partial(wire.Deliver, payload=payload, timeout_s=forward.timeout_s, key=forward.key)
-            self._start(target, deliver, settle, (sender, forward.errand))
+            if errand := self._open(target, settle, (sender, forward.errand)):
+                self._context.send(target, wire.Deliver(errand, payload, forward.timeout_s, forward.key))
 
     def on_landed(self, worker: Worker, landed: wire.Landed) -> None:
         errand = self.open.get(landed.errand)
@@ -75,7 +76,8 @@ class Errands:
 
         if (source := self._find(call.source, settle)) and (target := self._find(call.target, settle)):
             payload = replace(source.registration.sample, origin=source.registration.origin)
-            self._start(target, lambda id: wire.Deliver(id, payload, PROBE_TIMEOUT_S), settle)
+            if errand := self._open(target, settle):
+                self._context.send(target, wire.Deliver(errand, payload, PROBE_TIMEOUT_S))
 
     def on_settled(self, worker: Worker, message: wire.Settled) -> None:
         errand = self.open.get(message.errand)
@@ -94,24 +96,16 @@ class Errands:
             settle(Failure("unreachable", f"no worker named {name!r} is registered"))
         return worker
 
-    def _start(
-        self,
-        worker: Worker,
-        message: Callable[[int], Message],
-        settle: Settle,
-        sent_as: tuple[Worker, int] | None = None,
-    ) -> None:
+    def _open(self, worker: Worker, settle: Settle, sent_as: tuple[Worker, int] | None = None) -> int | None:
+        """The new errand's id, for the caller to send. None if it has been refused."""
         if len(self.open) >= MAX_ERRANDS:
             settle(Failure("overloaded", f"{MAX_ERRANDS} flushes and direct transfers are under way"))
-            return
+            return None
         errand = self._context.new_id()
         self.open[errand] = _Errand(worker, settle, sent_as)
         if sent_as:
             self._by_sender[sent_as] = errand
-        if isinstance(order := message(errand), wire.FlushRunners):
-            self._scheduler.flush(worker, order)
-        else:
-            self._context.send(worker, order)
+        return errand
 
     def _on_worker_gone(self, worker: Worker) -> None:
         failure = Failure("unreachable", f"worker {worker.name} went away")

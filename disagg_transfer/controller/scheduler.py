@@ -138,8 +138,7 @@ class Scheduler:
                 request.hop, message.timings.by_phase(job.step.assigned_at - job.step.queued_at)
             )
             self._advance(request, worker, output)
-        if worker.held_flushes:
-            self._release_flushes(worker)
+        self._release_flushes(worker)
         self.dispatch(worker.hop)
 
     def on_ended(self, worker: Worker, message: wire.Ended) -> None:

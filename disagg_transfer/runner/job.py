@@ -52,9 +52,7 @@ class Job:
         self._take_follows = False  # then its end can share that message
         self._empties: list[tuple[Leased, SlotView]] = []
         self._ended = self._cancelled = False
-        self._no_room: str | None = (
-            None  # why the daemon refused its output, which is not the handler's fault
-        )
+        self._no_room: str | None = None  # why the daemon refused its output: not the handler's fault
         self._began = perf_counter()
         self.request_id = offer.request_id
         self.attempt = offer.attempt
