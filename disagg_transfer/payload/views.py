@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from disagg_transfer.errors import PayloadError
-from disagg_transfer.payload.dtypes import is_tensor, numpy_dtype, torch_dtype_name
+from disagg_transfer.payload.dtypes import numpy_dtype, torch_dtype_name
 
 
 def size_of(shape: Sequence[int] | int, dtype: Any) -> int:
@@ -36,20 +36,10 @@ def ordinary_zeros(shape: Sequence[int] | int, dtype: Any, device: str = "cpu") 
 
 
 def view_as(buffer: Any, shape: Sequence[int] | int, dtype: Any) -> Any:
-    """The start of a buffer or uint8 tensor as a tensor or an array, whichever `dtype` belongs to."""
+    """The start of a buffer as a tensor or an array, whichever `dtype` belongs to."""
     shape, dtype = _checked_shape(shape), _checked_dtype(dtype)
-    size = size_of(shape, dtype)
-    if not is_tensor(buffer):
-        buffer = memoryview(buffer).cast("B")
-    if len(buffer) < size:
-        raise PayloadError(f"shape {shape} of {dtype} needs {size} bytes, and the buffer has {len(buffer)}")
-    if not isinstance(dtype, np.dtype):
-        return tensor_view(buffer[:size], shape, dtype)
-    if isinstance(buffer, memoryview):
-        return array_view(buffer[:size], shape, dtype)
-    if not buffer.is_cpu:
-        raise PayloadError(f"a numpy array cannot lie in {buffer.device} memory: use a torch dtype")
-    return array_view(buffer[:size].numpy(), shape, dtype)
+    view = array_view if isinstance(dtype, np.dtype) else tensor_view
+    return view(memoryview(buffer)[: size_of(shape, dtype)], shape, dtype)
 
 
 def tensor_view(data: Any, shape: tuple[int, ...], dtype: Any) -> Any:

@@ -94,10 +94,9 @@ def test_closed_values_say_so(use):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, np.float16, np.dtype("i2")])
 @pytest.mark.parametrize("shape", [(2, 3), (), (0, 2), torch.Size([5])])
-@pytest.mark.parametrize("wrap", [memoryview, as_tensor])
-def test_an_empty_lies_at_the_start_of_its_buffer(dtype, shape, wrap):
+def test_an_empty_lies_at_the_start_of_its_buffer(dtype, shape):
     buffer = bytearray(64)
-    view, ordinary = view_as(wrap(buffer), shape, dtype), ordinary_zeros(shape, dtype)
+    view, ordinary = view_as(buffer, shape, dtype), ordinary_zeros(shape, dtype)
     assert (type(view), view.shape, view.dtype) == (type(ordinary), shape, ordinary.dtype)
     view[...] = -1
     assert len(buffer.rstrip(b"\0")) == size_of(shape, dtype) == ordinary.nbytes
