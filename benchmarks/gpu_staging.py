@@ -1,9 +1,9 @@
 """Times staging from a GPU, and loading onto it, against a plain `copy_` with pinned memory.
 
-Run: python benchmarks/gpu_staging.py
+Run from the checkout: python -m benchmarks.gpu_staging
 """
 
-import mmap
+import functools
 import statistics
 import sys
 import time
@@ -11,11 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import xxhash
 
-from disagg_transfer.payload import Packer, Pages, Values, gpu
+from disagg_transfer.limits import MIB
+from disagg_transfer.payload import Packer, Pages, Shard, Values, gpu
+from disagg_transfer.pool.segment import HostSegment
+from disagg_transfer.runner import shares
 
-MIB = 1 << 20
 SIZES_MIB = (1, 16, 64, 512)
 PAGE_BYTES = 32 << 10
 ROUNDS = 15
@@ -40,20 +41,30 @@ def report(size: int, cases: dict[str, Callable[[], object]]) -> None:
 
 def measure(size: int, slot: memoryview) -> None:
     count = size // PAGE_BYTES
-    cache = torch.ones(2 * count, PAGE_BYTES, dtype=torch.uint8, device="cuda")
+    cache = torch.randint(256, (2 * count, PAGE_BYTES), dtype=torch.uint8, device="cuda")
     tensor, pages = cache[:count], torch.randperm(2 * count)[:count].tolist()
+    layers = tensor.view(64, -1).unbind()
     pinned = torch.empty(tensor.shape, dtype=torch.uint8, pin_memory=True)
 
     def stage(value: Any, hashed: bool = False) -> memoryview:
         packer = Packer({"x": value})
         part = slot[: packer.lay_out()]
-        packer.write(part, 0, xxhash.xxh3_64().update if hashed else None)
+        shares.write(packer, part, 0, hashed=hashed)
         return part
 
-    def load(read: Callable[[Values], object]) -> None:
-        values = Values([part], device="cuda", pinned_parts=[part])
-        read(values)
-        values.close()
+    def stage_as_one_of_two_ranks() -> None:
+        packer = Packer({"x": Shard(tensor, 1)})
+        packer.write(slot[: packer.lay_out([packer.pieces] * 2)], 0)
+
+    def loading(value: Any, read: Callable[[Values], object]) -> Callable[[], None]:
+        staged = functools.cache(lambda: stage(value))  # in the first round, which the median leaves out
+
+        def load() -> None:
+            values = Values([staged()], device="cuda", ranks=2)
+            read(values)
+            values.close()
+
+        return load
 
     report(
         size,
@@ -62,15 +73,18 @@ def measure(size: int, slot: memoryview) -> None:
             "staging": lambda: stage(tensor),
             "staging with a checksum": lambda: stage(tensor, hashed=True),
             "staging pages": lambda: stage(Pages(cache, pages)),
+            "staging 64 tensors": lambda: stage(layers),
+            "staging a strided shard": stage_as_one_of_two_ranks,
         },
     )
-    part = stage(tensor)
     report(
         size,
         {
             "plain copy to the GPU": lambda: tensor.copy_(pinned, non_blocking=True),
-            "loading": lambda: load(lambda values: values["x"]),
-            "loading pages": lambda: load(lambda values: values.load_pages("x", cache, pages)),
+            "loading": loading(tensor, lambda values: values["x"]),
+            "loading pages": loading(tensor, lambda values: values.load_pages("x", cache, pages)),
+            "loading 64 tensors": loading(layers, lambda values: values["x"]),
+            "loading a strided shard": loading(cache.view(count, -1), lambda values: values.shard("x", 1)),
         },
     )
 
@@ -79,12 +93,11 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device, and torch finds none.")
     print(torch.cuda.get_device_name())
-    slot = memoryview(mmap.mmap(-1, (max(SIZES_MIB) + 1) * MIB))
-    address = torch.frombuffer(slot, dtype=torch.uint8).data_ptr()
-    gpu.pin(address, len(slot))
+    pool = HostSegment.create("benchmark", (2 * max(SIZES_MIB) + 1) * MIB)
+    gpu.pin(pool.address, pool.size)
     for size_mib in SIZES_MIB:
-        measure(size_mib * MIB, slot)
-    gpu.unpin(address)
+        measure(size_mib * MIB, pool.view)
+    gpu.unpin(pool.address)
 
 
 if __name__ == "__main__":

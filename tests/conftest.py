@@ -3,6 +3,11 @@ import pytest
 from tests.support.cluster import Cluster
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
 @pytest.fixture
 def cluster(tmp_path):
     cluster = Cluster(tmp_path)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from disagg_transfer.limits import GIB, KIB, MIB
+from disagg_transfer.payload import gpu
 from disagg_transfer.payload.dtypes import bits_dtype
 from disagg_transfer.payload.selection import Selection, narrow, row, whole_of
 
@@ -58,15 +59,21 @@ def copy_tensor(target: Any, source: Any) -> None:
     into, out_of = whole_of(target).detach(), whole_of(source).detach()
     if not (_has_pending_sign(into) or _has_pending_sign(out_of)):
         into, out_of = _as_bits(into), _as_bits(out_of)
-    on_stream = into.is_cuda or out_of.is_cuda  # nobody would wait for another kind of device
     if type(source) is Selection:
         out_of = out_of.index_select(source.dim, _pages_beside(out_of, source))
     if type(target) is Selection:
-        into.index_copy_(
-            target.dim, _pages_beside(into, target), out_of.to(into.device, non_blocking=into.is_cuda)
-        )
+        into.index_copy_(target.dim, _pages_beside(into, target), _beside(into, out_of))
+    elif _has_pending_sign(into):
+        into.copy_(_beside(into, out_of))
     else:
-        into.copy_(out_of, non_blocking=on_stream)
+        # Across devices torch would apply a sign to the target, without waiting for the bytes to land there.
+        gpu.copy(into, out_of.resolve_conj().resolve_neg())
+
+
+def _beside(other: Any, tensor: Any) -> Any:
+    if tensor.device == other.device or not other.is_cuda:
+        return tensor.to(other.device)
+    return gpu.copy(other.new_empty(tensor.shape), tensor)
 
 
 def _scatter(target: Selection, source: Any) -> None:

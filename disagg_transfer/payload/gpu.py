@@ -1,5 +1,7 @@
 """Pinned memory, and the streams on which payloads move to and from a GPU."""
 
+import ctypes
+import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +11,9 @@ from typing import Any
 from disagg_transfer.errors import ConfigError, DisaggError
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
+_UNIFIED = 4  # CU_MEMORYTYPE_UNIFIED: the address says where the memory lies
+_SIDE = struct.Struct("16xI12xQ8xQ")  # of a CUDA_MEMCPY2D: the kind of memory, its address and its pitch
+_SHORTEST_ROW_BYTES = 64
 
 
 class _DeviceRange:
@@ -55,6 +60,46 @@ def pin(address: int, size: int) -> None:
 
 def unpin(address: int) -> None:
     _check(_runtime().cudaHostUnregister(address), "unpin memory")
+
+
+def copy(target: Any, source: Any) -> Any:
+    """Returns `target`. Only a copy to or from CUDA is left running, on the current stream."""
+    on_gpu, other = (target, source) if target.is_cuda else (source, target)
+    if on_gpu.is_cuda and other.is_cpu and not other.is_contiguous() and _copy_rows(target, source, other):
+        return target
+    return target.copy_(source, non_blocking=on_gpu.is_cuda)
+
+
+def _copy_rows(target: Any, source: Any, on_host: Any) -> bool:
+    """For a shard's window, which torch would first gather in pageable memory. False if it is no such."""
+    row = on_host
+    while not row.is_contiguous():
+        row = row[0]
+    try:
+        rows, width = on_host.view(-1, row.numel()), row.nbytes
+    except RuntimeError:
+        return False
+    pitch = rows.stride(0) * rows.itemsize
+    if not _SHORTEST_ROW_BYTES <= width <= pitch or (target.is_cuda and not target.is_contiguous()):
+        return False
+    ends = source.contiguous() if source.is_cuda else source, target
+    sides = (_SIDE.pack(_UNIFIED, end.data_ptr(), width if end.is_cuda else pitch) for end in ends)
+    stream = ctypes.c_void_p(sys.modules["torch"].cuda.current_stream().cuda_stream)
+    return not _driver().cuMemcpy2DAsync_v2(b"".join(sides) + struct.pack("QQ", width, len(rows)), stream)
+
+
+@cache
+def _driver() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def is_pinned(tensor: Any) -> bool:
+    return _cuda_in_use() is not None and bool(tensor.is_pinned())
+
+
+def is_usable() -> bool:
+    """False before CUDA's first use, once its context has broken, and in a forked child."""
+    return _cuda_in_use() is not None and not context_is_broken()
 
 
 def context_is_broken() -> bool:

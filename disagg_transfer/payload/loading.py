@@ -91,9 +91,11 @@ class Loader:
             ):
                 for pages, block in blocks(selection, view, DEVICE_BLOCK_BYTES):
                     copy_tensor(pages, block)
+            if not selection.cache.is_cuda:
+                self._side_copies().wait()
 
-    def wait(self) -> None:
-        if self._copies is not None:
+    def close(self) -> None:
+        if self._copies is not None and gpu.is_usable():
             self._copies.wait()
 
     def _load_tensor(self, stored: Stored, share: Share | None) -> Any:
@@ -125,7 +127,7 @@ class Loader:
             # Else, once freed, it could be given to the next copy while the caller's kernels still use it.
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
         else:
-            self.wait()
+            self._side_copies().wait()
         return tensor
 
     def _side_copies(self) -> gpu.SideCopies:

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.msgpack import Ext
 
 from disagg_transfer.errors import PayloadError
+from disagg_transfer.payload import gpu
 from disagg_transfer.payload.dtypes import is_tensor, numpy_dtype, torch_dtype_name
 from disagg_transfer.payload.extra_state import refuse_extra_state
 from disagg_transfer.payload.format import ARRAY, MAX_DIMENSIONS, TENSOR
@@ -76,6 +77,8 @@ def tensor_source(tensor: Any) -> Source:
     # Without storage, as after FSDP frees a parameter, the address is only the view's offset.
     if (size and address <= tensor.storage_offset() * tensor.itemsize) or (not on_host and tensor.is_meta):
         raise PayloadError(f"this tensor on device {tensor.device} has no data")
+    if on_host and gpu.is_pinned(tensor):
+        gpu.wait_for_caller()  # it may be one end of a copy that does not block
     if not (on_host and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         address, tensor = 0, tensor.detach()
     return Source(TENSOR, tensor, dtype, shape, size, address)

@@ -107,7 +107,7 @@ class Values(Mapping[str, Any]):
         loader, self._loader = self._loader, None
         self._manifest, self._loaded = {}, {}
         if loader is not None:
-            loader.wait()
+            loader.close()
 
     def _load(self, key: str, share: Share | None) -> Any:
         loader, started = self._open_loader(), perf_counter()

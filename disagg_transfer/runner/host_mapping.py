@@ -71,7 +71,7 @@ def _pin(segment: HostSegment) -> bool:
 
 
 def _unmap(segment: HostSegment, pinned: bool) -> None:
-    if pinned and not gpu.context_is_broken():
+    if pinned and gpu.is_usable():
         gpu.unpin(segment.address)
     segment.close()
     _close_loans(segment)

@@ -1,20 +1,62 @@
 """Inputs on a GPU, and pools in its memory. Tests marked `gpu` need one; the others need its absence."""
 
+import re
+
 import pytest
 import torch
 
 from disagg_transfer import ConfigError, Unreachable
 from disagg_transfer.canary import patterns
+from disagg_transfer.config.schema import PERTURBATIONS
 from disagg_transfer.engine.host import check_build
 from disagg_transfer.pool.device_segment import DeviceSegment
-from tests.payload.helpers import assert_arrived
-from tests.runner.helpers import MIB, attach, attached, noise, start_job, take_one
-from tests.support.cluster import PATIENCE_S, role
+from tests.cli.commands import run
+from tests.large.gpu_handlers import keep_the_stream_busy, late, layouts
+from tests.payload.helpers import assert_arrived, round_trip
+from tests.runner.helpers import KIB, MIB, attach, attached, noise, on_each, start_job, take_one
+from tests.support.cluster import COMMAND, PATIENCE_S, role, wait_until
 
-with_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support")
+
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a host without a CUDA device")
 HAS_CUDA_BUILD = check_build(cuda=True).ok
 with_cuda_build = pytest.mark.skipif(not HAS_CUDA_BUILD, reason="needs Mooncake's CUDA build")
+
+ROUTES = {  # the path of the hop from a to b, and their pools
+    "same_host": ("same_host", "cpu", "cpu"),
+    "tcp": ("tcp", "cpu", "cpu"),
+    "gpu_pools": ("tcp", "cuda", "cuda"),
+    "into_gpu_pool": ("tcp", "cpu", "cuda"),
+    "out_of_gpu_pool": ("tcp", "cuda", "cpu"),
+}
+
+
+def on_routes(*names):
+    return pytest.mark.parametrize(
+        "route", [pytest.param(name, marks=[with_cuda_build] if "gpu" in name else []) for name in names]
+    )
+
+
+def start(cluster, route, *handlers, **settings):
+    """Roles a and b, with every rank on the first GPU. Returns the path between them."""
+    path, *pools = ROUTES[route]
+    roles = [
+        role(name, handler and f"tests.large.gpu_handlers:{handler}", device="cuda", pool_device=pool)
+        | settings
+        for name, handler, pool in zip("ab", handlers, pools, strict=True)
+    ]
+    cluster.configure(*roles, transfer={"same_host": route != "tcp"}).start_controller()
+    for name in "ab":
+        cluster.start_worker(name, f"{name}-0", "--gpus", ",".join("0" * settings.get("ranks", 1)))
+    for name, handler in zip("ab", handlers, strict=True):
+        cluster.wait_for_state(f"{name}-0", "ready" if handler else "starting")
+    return path
+
+
+def assert_clean(cluster):
+    cluster.wait_until_empty()
+    assert cluster.client.violations() == []
+    assert not re.search("could not pin|Exception ignored", cluster.log("a-0") + cluster.log("b-0"))
 
 
 @pytest.mark.skipif(HAS_CUDA_BUILD, reason="needs Mooncake's build without CUDA")
@@ -39,7 +81,6 @@ def test_attaching_to_a_role_on_cuda_says_that_there_is_none(cluster):
 
 
 @pytest.mark.gpu
-@with_gpu
 def test_guards_work_in_gpu_memory():
     segment = DeviceSegment("send_pool", MIB)
     patterns.write_guards(segment, 1024, 100)
@@ -49,23 +90,34 @@ def test_guards_work_in_gpu_memory():
 
 
 @pytest.mark.gpu
-@with_gpu
-@pytest.mark.parametrize("pool_device", ["cpu", pytest.param("cuda", marks=with_cuda_build)])
-def test_tensors_cross_from_a_stream_that_is_still_running(cluster, pool_device):
-    cluster.start(*(role(name, None, device="cuda", pool_device=pool_device) for name in "ab"))
+@on_routes(*ROUTES)
+def test_every_dtype_and_layout_crosses_between_handlers(cluster, route):
+    path = start(cluster, route, "spread", "collect")
+    for rows, expected_path, overflows in ((3, "inline", False), (500, path, False), (3000, path, True)):
+        data = torch.from_numpy(noise(rows * 128, rows)).view(rows, 128)
+        request = cluster.client.submit({"data": data}, max_attempts=1)
+        assert_arrived(request.result(), {"views": round_trip(layouts(data)), "data": data})
+        assert cluster.paths(request.request_id)[1] == expected_path
+        assert_clean(cluster)
+        assert bool(cluster.worker("a-0")["overflows"]) == overflows
+    run("doctor", "-c", cluster.config_file)
+
+
+@pytest.mark.gpu
+@on_routes("same_host", "tcp", "gpu_pools")
+def test_tensors_cross_from_a_stream_that_is_still_running(cluster, route):
+    start(cluster, route, None, None)
     with attached(cluster, "a-0") as (a,), attached(cluster, "b-0") as (b,):
-        for size in (100, MIB, 20 * MIB):  # inline, in the pool, and in an overflow segment on the host
+        for size in (100, MIB, 9 * MIB, 20 * MIB):  # the last in an overflow segment, on the host
             sent = torch.from_numpy(noise(size))
             request, job = start_job(cluster, a, {"x": sent, "array": noise(size // 2)})
             assert job.inputs["x"].is_cuda
-            late, in_pool = torch.zeros(size, dtype=torch.uint8, device="cuda"), job.empty(MIB, torch.uint8)
-            assert in_pool.device.type == pool_device and not in_pool.any()
-            torch.cuda._sleep(200_000_000)
-            late.copy_(job.inputs["x"])
-            in_pool.copy_(late[:1].expand(MIB), non_blocking=True)
-            job.finish({"x": late, "in_pool": in_pool, "array": job.inputs["array"]})
-            late.zero_()
-            in_pool.copy_(late[:1].expand(MIB))  # must reach nobody
+            x, in_pool = late(job.inputs["x"]), job.empty(MIB, torch.uint8)
+            assert in_pool.device.type == ROUTES[route][1] and not in_pool.any()
+            in_pool.copy_(late(x)[:1].expand(MIB), non_blocking=True)
+            job.finish({"x": x, "in_pool": in_pool, "array": job.inputs["array"]})
+            x.zero_()
+            in_pool.copy_(x[:1].expand(MIB))  # must reach nobody
             del in_pool
 
             job = take_one(b)
@@ -73,5 +125,112 @@ def test_tensors_cross_from_a_stream_that_is_still_running(cluster, pool_device)
             job.finish(job.inputs)
             expected = {"x": sent, "in_pool": sent[:1].expand(MIB), "array": noise(size // 2)}
             assert_arrived(request.result(), expected)
-    cluster.wait_until_empty()
-    assert cluster.client.violations() == []
+
+            a.send("b-0", "key", {"x": late(sent.cuda())})
+            received = b.receive("key", PATIENCE_S)["x"]
+            assert received.is_cuda and torch.equal(received.cpu(), sent)
+    assert_clean(cluster)
+
+
+@pytest.mark.gpu
+@on_routes("same_host", "tcp", "gpu_pools")
+def test_a_released_slot_is_reused_only_after_its_copies(cluster, route):
+    start(cluster, route, None, None, concurrency=2)
+    with attached(cluster, "a-0") as (a,), attached(cluster, "b-0") as (b,):
+        cache, jobs = torch.zeros(2, 3 * MIB, dtype=torch.uint8, device="cuda"), []
+        for page in range(2):
+            start_job(cluster, a)[1].finish({"x": torch.full_like(cache[:1], page + 1)})
+            jobs.append(take_one(b))
+            keep_the_stream_busy(cycles=2_000_000_000)
+            jobs[-1].load_pages("x", cache, [page])
+            jobs[-1].release()
+        assert [page.unique().tolist() for page in cache] == [[1], [2]]
+        for job in jobs:
+            job.finish({})
+    assert_clean(cluster)
+
+
+@pytest.mark.gpu
+@on_routes("same_host", "gpu_pools")
+def test_two_ranks_share_a_gpu_and_reshard(cluster, route):
+    start(cluster, route, "Resharding", "Resharding", ranks=2)
+    for rows in (3, 1001, 5001):
+        x = torch.arange(rows * 515).view(rows, 103, 5)
+        for dim in range(3):
+            assert_arrived(cluster.client.run({"x": x}, params={"dim": dim}, max_attempts=1), {"x": x + 6})
+    assert_clean(cluster)
+
+
+@pytest.mark.gpu
+@on_routes("same_host", "gpu_pools")
+@pytest.mark.parametrize("fault", ["assert in the handler", "assert while staging", "killed while staging"])
+def test_a_runner_that_is_lost_with_its_context_is_replaced(cluster, route, fault):
+    start(cluster, route, None, "faulty")
+    x, pids = torch.arange(100_000), []
+    with attached(cluster, "a-0") as (a,):
+        for params in ({}, {"fault": fault}, {}):
+            request, job = start_job(cluster, a, {"x": x}, params=params, max_attempts=2)
+            job.finish(job.inputs)
+            assert_arrived(request.result()["x"], x + 1)
+            pids.append(request.result()["pid"])
+    assert pids[0] != pids[1] == pids[2]
+    assert ("its CUDA context broke" in cluster.log("b-0")) == fault.startswith("assert")
+    assert "the runner is exiting" not in cluster.log("b-0")
+    assert_clean(cluster)
+
+
+@pytest.mark.gpu
+@on_routes("same_host", "gpu_pools")
+def test_a_runner_outlives_its_daemon_and_uses_the_next_one_s_pools(cluster, route):
+    start(cluster, route, None, None)
+    x = torch.arange(100_000)
+    with attached(cluster, "a-0") as (a,), attached(cluster, "b-0") as (b,):
+        request, job = start_job(cluster, a, {"x": x})
+        job.finish(job.inputs)
+        orphan = take_one(b)
+        cluster.kill("b-0")
+        cluster.start_worker("b", "b-0")
+        job = take_one(b)
+        assert torch.equal(orphan.inputs["x"].cpu(), x)
+        orphan.finish({})
+        job.finish(job.inputs)
+        assert_arrived(request.result(), {"x": x})
+
+
+@pytest.mark.gpu
+@with_cuda_build
+@pytest.mark.parametrize("checksum", ["full", "sampled"])
+def test_the_canary_catches_perturbations_in_gpu_pools(cluster, checksum):
+    kinds = PERTURBATIONS if checksum == "full" else ["wrong_slot", "drop", "overrun"]
+    cluster.start(
+        *(role(name, pool_device="cuda") for name in "ab"),
+        controller={"max_attempts": 9},
+        canary={"checksum": checksum},
+        perturbation={"kinds": kinds, "probability": 0.2, "once_per_request": True},
+    )
+
+    def struck():
+        logs = cluster.log("a-0") + cluster.log("b-0")
+        return re.findall(r"(?: request='(\w+)')?: perturbation: (\w+)", logs)
+
+    def every_kind_has_struck():
+        on_each([[5 * MIB, 70 * KIB], *[[200 * KIB, 70 * KIB]] * 4], cluster.run_oracle)
+        return {kind for _, kind in struck()} == set(kinds)
+
+    wait_until(every_kind_has_struck)
+    requests = {request_id for request_id, _ in struck()}
+    wait_until(lambda: {each["request_id"] for each in cluster.client.violations()} == requests)
+
+
+@pytest.mark.gpu
+def test_up_finds_the_gpus_and_a_split_model_gives_the_unsplit_tokens(cluster, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    roles = [role(name, "tests.large.gpu_handlers:Language", device="cuda") for name in ("prefill", "decode")]
+    cluster.configure(*roles, transfer={"same_host": True})
+    up = cluster.spawn("up", [*COMMAND, "up", "-c", cluster.config_file])
+    wait_until(lambda: "\nready: " in cluster.log("up") or up.poll() is not None, "up", 100)
+    assert ("some will share" in cluster.log("up")) == (torch.cuda.device_count() == 1)
+    request = cluster.client.submit({"prompt": torch.arange(3, 403)[None]}, params={"tokens": 32})
+    split, unsplit = (request.result()[key][0].tolist() for key in ("split", "unsplit"))
+    assert split == unsplit and len(set(split)) > 16
+    assert cluster.paths(request.request_id) == ["inline", "same_host"]

@@ -5,15 +5,17 @@ import mmap
 import pytest
 import torch
 
+from disagg_transfer.canary.checksums import checksums_of
 from disagg_transfer.errors import DisaggError
 from disagg_transfer.limits import MIB
-from disagg_transfer.payload import Packer, Pages, Values, gpu
+from disagg_transfer.payload import Packer, Pages, Shard, Values, gpu
+from disagg_transfer.pool.segment import Span
+from disagg_transfer.runner import shares
+from tests.large.gpu_handlers import keep_the_stream_busy, late, layouts
 from tests.payload.helpers import as_tensor, assert_arrived, pack
+from tests.runner.helpers import noise
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:ComplexHalf support")]
 
 
 @pytest.fixture
@@ -23,10 +25,6 @@ def slot():
     gpu.pin(address, len(memory))
     yield memory
     gpu.unpin(address)
-
-
-def keep_the_stream_busy():
-    torch.cuda._sleep(200_000_000)
 
 
 def stage(values, slot, digest=None):
@@ -95,3 +93,85 @@ def test_a_pool_in_gpu_memory_holds_the_same_bytes(device):
     pool.zero_()
     assert got["x"].device.type == device
     assert_arrived({**got, "x": got["x"].cpu(), "host": got["host"].cpu()}, sent)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("cuda", "pinned"), ("cuda", "pageable"), ("cuda", "gpu"), ("cpu", "gpu")]
+)
+def test_every_dtype_and_layout_is_staged_as_on_the_host(slot, source, target):
+    data = torch.from_numpy(noise(300 * 128)).view(300, 128)
+    slots = {"pinned": slot, "pageable": memoryview(bytearray(slot)), "gpu": as_tensor(slot).cuda()}
+    sources = layouts(data.to(source))
+    wrong = []
+    for name, views in layouts(data).items():
+        for index, view in enumerate(views):
+            keep_the_stream_busy(cycles=2_000_000)
+            part = stage({"x": sources[name][index]}, slots[target])
+            written = part.cpu().numpy() if target == "gpu" else part
+            if bytes(written) != pack({"x": view}):
+                wrong.append((name, index))
+    assert wrong == []
+
+
+def test_checksums_are_of_the_bytes_that_have_landed(slot):
+    sent = torch.from_numpy(noise(41 * MIB + 3))
+    packer = Packer({"head": noise(77), "x": late(sent.cuda()), "host": sent[: 5 * MIB]})
+    part = slot[: packer.lay_out()]
+    checksums = shares.write(packer, part, 7, hashed=True)
+    assert bytes(part) == pack({"head": noise(77), "x": sent, "host": sent[: 5 * MIB]})
+    assert checksums == checksums_of(Span.of(part), False)
+
+
+@pytest.mark.parametrize("conjugate", [False, True])
+@pytest.mark.parametrize("page_bytes", [4096, 17 * MIB])
+@pytest.mark.parametrize(("pool", "cache_in"), [("pinned", "cuda"), ("cuda", "cuda"), ("cuda", "pinned")])
+def test_pages_are_there_when_load_pages_returns(slot, pool, cache_in, page_bytes, conjugate):
+    sent = torch.randn(2, page_bytes // 8, dtype=torch.complex64)
+    part, cache = stage({"kv": sent}, slot), torch.zeros(3, page_bytes // 8, dtype=torch.complex64)
+    cache = cache.cuda() if cache_in == "cuda" else cache.pin_memory()
+    cache = cache.conj() if conjugate else cache
+    values = Values([as_tensor(part).cuda() if pool == "cuda" else part], device="cuda")
+    keep_the_stream_busy()
+    values.load_pages("kv", cache, [2, 0])
+    assert torch.equal(cache[[2, 0]].resolve_conj().cpu(), sent)
+    values.close()
+
+
+def test_a_pinned_tensor_is_staged_after_the_copy_that_fills_it(slot):
+    for _ in range(2):  # the first allocation of pinned memory waits for the GPU
+        sent = torch.randn(1000)
+        assert bytes(stage({"x": late(sent.cuda()).to("cpu", non_blocking=True)}, slot)) == pack({"x": sent})
+
+
+@pytest.mark.parametrize("pool", ["pinned", "pageable"])
+@pytest.mark.parametrize("shape", [(7, 5, 3), (9, 5, 1000), (2, 3, 700_001)])
+@pytest.mark.parametrize("dim", range(3))
+def test_shards_fill_and_read_only_their_own_windows(slot, pool, shape, dim):
+    sent = torch.randn(shape)
+    pieces, slot = sent.tensor_split(2, dim), slot if pool == "pinned" else memoryview(bytearray(slot))
+    packers = [
+        Packer({"x": Shard(late(piece.cuda()), dim)}, shards_only=rank > 0)
+        for rank, piece in enumerate(pieces)
+    ]
+    size, _ = (packer.lay_out([each.pieces for each in packers], rank) for rank, packer in enumerate(packers))
+    for packer in reversed(packers):
+        packer.write(slot[:size], 7)
+    assert bytes(slot[:size]) == pack({"x": sent})
+    for rank, piece in enumerate(pieces):
+        values, cache = (
+            Values([slot[:size]], device="cuda", rank=rank, ranks=2),
+            torch.zeros_like(piece).cuda(),
+        )
+        values.load_pages("x", cache, range(len(cache))[::-1], shard_dim=dim)
+        assert_arrived([values.shard("x", dim).cpu(), cache.flip(0).cpu()], [piece, piece])
+        values.close()
+
+
+def test_the_default_device_changes_nothing(slot):
+    sent = torch.randn(4, 5)
+    with torch.device("cuda"):
+        part = stage({"x": sent.cuda(), "pages": Pages(sent.cuda(), torch.tensor([1, 0]))}, slot)
+        values, cache = Values([part], device="cuda"), torch.zeros(2, 5)
+        values.load_pages("pages", cache, torch.tensor([1, 0]))
+        assert_arrived([values["x"].cpu(), cache.cpu()], [sent, sent[:2]])
+        values.close()

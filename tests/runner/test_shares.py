@@ -38,8 +38,17 @@ def test_shares_add_up_to_the_whole(monkeypatch, name, hashed, threads):
     assert checksums == (checksums_of(Span.of(slot), False) if hashed else b"")
 
 
-def test_what_needs_torch_or_much_python_stays_on_one_thread():
-    for value in (torch.ones(2 * MIB, dtype=torch.complex64).conj(), list(noise(16 * MIB).reshape(4096, -1))):
-        packer = Packer({"x": value})
-        packer.lay_out()
-        assert not packer.can_be_shared()
+@pytest.mark.parametrize("past_a_block", [-64, 0, 64])
+@pytest.mark.parametrize("needs", ["torch", "much Python"])
+def test_what_one_thread_must_write_is_hashed_behind_it(monkeypatch, needs, past_a_block):
+    monkeypatch.setattr(shares, "_THREADS", 3)
+    conjugate = torch.randn(MIB, dtype=torch.complex64).conj()
+    value = conjugate if needs == "torch" else list(noise(8 * MIB).reshape(2048, -1))
+    # The key's length rounds the manifest up, so that the payload can end exactly with a block.
+    key = "k" * (64 - Packer({"k" * 64: value, "rest": noise(MIB)}).lay_out() % 64 + 64)
+    rest = 17 * MIB + past_a_block - Packer({key: value, "rest": noise(MIB)}).lay_out()
+    packer = Packer({key: value, "rest": noise(rest)})
+    slot = stale_slot(packer.lay_out())
+    assert not packer.can_be_shared() and len(slot) == 16 * MIB + past_a_block
+    assert shares.write(packer, memoryview(slot), 7, hashed=True) == checksums_of(Span.of(slot), False)
+    assert np.array_equal(slot, packer.to_bytes(7))
