@@ -1,7 +1,7 @@
 """Seals. A seal travels on the control links, apart from the bytes that it vouches for.
 
-It names the request, hop and attempt, holds the checksums, and is chained by `previous` to the seal
-of the payload that the job was given. The stamp is also written into the payload's last bytes, which
+It names the request, maker, attempt and chunk, holds the checksums, and is chained by `previous` to the seals
+of all that the job was given. The stamp is also written into the payload's last bytes, which
 tells another job's payload from a damaged one.
 """
 
@@ -18,17 +18,25 @@ def signed(seal: Seal, size: int) -> Seal:
     return seal
 
 
+def chained(digest: int, other: int) -> int:
+    """One digest for several seals, in any order. That of one seal alone is its own."""
+    return digest ^ other
+
+
 def _digest(seal: Seal, size: int) -> int:
-    return xxh3_64_intdigest(
-        encode((seal.token, seal.hop, seal.attempt, seal.previous, seal.stamp, size, seal.checksums))
-    )
+    name = seal.token, seal.maker, seal.attempt, seal.previous, seal.stamp, size, seal.checksums
+    return xxh3_64_intdigest(encode((*name, seal.sequence) if seal.sequence else name))
 
 
-def check_identity(seal: Seal, size: int, token: bytes, hop: int, previous: int | None) -> Violation | None:
-    """Is this the seal of the payload that was expected? `previous` is None where it is not known."""
-    if seal.token != token or seal.hop != hop:
-        expected, found = f"{token[:16].hex()} hop {hop}", f"{seal.token[:16].hex()} hop {seal.hop}"
+def check_identity(
+    seal: Seal, size: int, token: bytes, maker: int, previous: int | None, sequence: int = 0
+) -> Violation | None:
+    """Is this the seal of the chunk that was expected? `previous` is None where it is not known."""
+    if seal.token != token or seal.maker != maker:
+        expected, found = f"{token[:16].hex()} hop {maker}", f"{seal.token[:16].hex()} hop {seal.maker}"
         return Violation("seal", expected=expected, found=found)
+    if seal.sequence != sequence:
+        return Violation("seal", expected=f"chunk {sequence}", found=f"chunk {seal.sequence}")
     if previous is not None and seal.previous != previous:
         return Violation("chain", expected=f"{previous:016x}", found=f"{seal.previous:016x}")
     if (digest := _digest(seal, size)) != seal.digest:
@@ -37,12 +45,12 @@ def check_identity(seal: Seal, size: int, token: bytes, hop: int, previous: int 
 
 
 def check_whole(
-    seal: Seal | None, data: Buffer, token: bytes, hop: int, checksums: bytes | None = None
+    seal: Seal | None, data: Buffer, token: bytes, maker: int, checksums: bytes | None = None
 ) -> Violation | None:
     """For a client's input or result, in one piece, and perhaps hashed while it came."""
     if seal is None:
         return None
-    if violation := check_identity(seal, len(data), token, hop, None):
+    if violation := check_identity(seal, len(data), token, maker, None):
         return violation
     span = Span.of(data)
     checksums = checksums or checksums_of(span, seal.sampled)

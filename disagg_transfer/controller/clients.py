@@ -1,294 +1,227 @@
-"""Clients: admitting their requests, and holding the large inputs and results that pass through.
-
-The controller stores these whole, so that a slow client never occupies a worker's pool. Inputs and
-results have a budget each, so that a buffer full of inputs cannot block the results that would empty it.
-"""
+"""Clients: admitting their requests, handing them results, and keeping a slow one out of others' way."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
-from disagg_transfer.canary.checksums import BlockHasher
+from msgspec.structs import replace
+
+from disagg_transfer.basics import Clock
 from disagg_transfer.canary.seal import check_whole
+from disagg_transfer.config import Config
 from disagg_transfer.config.values import format_size
-from disagg_transfer.controller.context import Context
-from disagg_transfer.controller.records import Client, Held, Request
+from disagg_transfer.controller.buffer import Buffer, Client
+from disagg_transfer.controller.graph import CLIENT, Graph
+from disagg_transfer.controller.outcomes import Outcomes
+from disagg_transfer.controller.requests import Request, Requests
 from disagg_transfer.controller.scheduler import Scheduler
-from disagg_transfer.controller.states import TRANSITIONS
+from disagg_transfer.controller.tasks import Output, Task
+from disagg_transfer.controller.workers import Outbox, Worker
 from disagg_transfer.limits import BACKLOG_BYTES, INLINE_BYTES
 from disagg_transfer.wire import client as wire
-from disagg_transfer.wire.common import PROTOCOL_VERSION, Chunk, Failure, Fetch, Parcel, Refused, Stranger
-from disagg_transfer.wire.downloads import Download, Downloads
+from disagg_transfer.wire.common import PROTOCOL_VERSION, Failure, Fetch, Fetched, Refused, Stranger
+from disagg_transfer.wire.downloads import Downloads
 
 log = logging.getLogger(__name__)
 
 STALLED_AFTER_S = 30.0
+_SUSPEND_AFTER_S = 1.0  # that a result has waited in a worker's pool
 
 
 class Clients:
-    def __init__(self, context: Context, scheduler: Scheduler) -> None:
-        self._context, self._scheduler = context, scheduler
-        self._budget_bytes = context.config.controller.buffer_bytes
+    def __init__(
+        self,
+        config: Config,
+        graph: Graph,
+        requests: Requests,
+        buffer: Buffer,
+        scheduler: Scheduler,
+        outcomes: Outcomes,
+        clock: Clock,
+        ids: Iterator[int],
+        outbox: Outbox,
+    ) -> None:
+        self._config, self._graph, self._requests, self._buffer = config, graph, requests, buffer
+        self._scheduler, self._outcomes = scheduler, outcomes
+        self._clock, self._ids, self._outbox = clock, ids, outbox
         self.by_peer: dict[Hashable, Client] = {}
-        self.input_bytes = self.result_bytes = 0
-        self._awaiting_room: dict[Request, None] = {}
-        self._collecting: dict[Request, Held] = {}
-        self._results: dict[bytes, Held] = {}  # by ticket
-        scheduler.on_result, scheduler.on_finished = self._on_result, self._on_finished
-        scheduler.on_start = self._forget_result
+        self.closing = False  # no request is accepted any more
 
     def on_hello(self, peer: Hashable, hello: wire.Hello) -> None:
-        context, config = self._context, self._context.config
+        settings, canary = self._config.controller, self._config.canary
         if hello.version != PROTOCOL_VERSION:
             reason = f"the client speaks protocol {hello.version} and the controller {PROTOCOL_VERSION}"
-            context.outbox.append((peer, Refused(reason)))
+            self._outbox.append((peer, Refused(reason)))
             return
         if earlier := self.by_peer.get(peer):
             self.lose(earlier)
-        client = self.by_peer[peer] = Client(peer, Downloads(lambda fetch: context.send(client, fetch)))
-        welcome = wire.Welcome(
-            pipeline=config.name,
-            roles=context.roles,
-            request_timeout_s=config.controller.request_timeout_s,
-            max_attempts=config.controller.max_attempts,
-            canary_mode=config.canary.mode,
-            canary_checksum=config.canary.checksum,
-        )
-        context.send(client, welcome)
+        self.by_peer[peer] = Client(peer, Downloads(lambda fetch: self._outbox.append((peer, fetch))))
+        limits = settings.request_timeout_s, settings.max_attempts
+        welcome = wire.Welcome(self._config.name, self._graph.names, *limits, canary.mode, canary.checksum)
+        self._outbox.append((peer, welcome))
 
     def on_submit(self, client: Client, submit: wire.Submit) -> None:
-        known = self._scheduler.ledger.by_id_and_token.get((submit.request_id, submit.token))
-        if (
-            known
-            and client.requests.get(submit.token, known) is known
-            and self._attach(client, known, submit)
-        ):
+        known = self._requests.by_id_and_token.get((submit.request_id, submit.token))
+        if known and client.requests.get(submit.token, known) is known and self._attach(client, known, submit):
             return
-        if refusal := self._refusal(client, submit):
-            self._context.send(client, wire.Failed(submit.token, refusal))
+        # What a request may hold here: its input, its params, and one inline payload between roles.
+        chunk, size = submit.payload, submit.payload.size + len(submit.params) + INLINE_BYTES
+        if refusal := self._refusal(client, submit, size):
+            self._outbox.append((client.peer, wire.Failed(submit.token, refusal)))
             return
-        request = self._admit(client, submit)
-        if submit.payload.data is not None:
-            self._accept(request)
-            return
-        held = request.held_input = Held.of_size(submit.payload.ticket, submit.payload.size)
-
-        def uploaded(whole: bool) -> None:
-            request.download = None
-            if whole:
-                self._accept(request)
-            else:
-                self._scheduler.finish(
-                    request, Failure("payload", "the client did not send all of its input")
-                )
-
-        self._download(
-            request, client.downloads, Download(held.ticket, submit.payload.size, held.write, uploaded)
+        settings, roles, now = self._config.controller, self._graph.roles, self._clock.now
+        output = Output([chunk], closed=False, digest=chunk.seal.digest if chunk.seal else 0)
+        request = client.requests[submit.token] = Request(
+            token=submit.token,
+            id=submit.request_id,
+            number=next(self._ids),
+            client=client,
+            watch=submit.watch,
+            params=submit.params,
+            max_attempts=submit.max_attempts or settings.max_attempts,
+            deadline=now + (settings.request_timeout_s if submit.timeout_s is None else submit.timeout_s),
+            charged_bytes=size,
+            attempts=[0] * len(roles),
+            history=[("", "pending", now)],
+            outputs=[*[None] * len(roles), output],
         )
+        request.tasks = [Task(request, role) for role in roles]
+        self._buffer.input_bytes += size
+        client.input_bytes += size
+        self._requests.add(request)
+        if chunk.data is None:
+            held = request.held_input = self._buffer.hold(request, chunk, client.downloads, hashed=False)
+            output.chunks, output.staged = [replace(chunk, ticket=held.ticket)], True
+        else:
+            self._accept(client, request)
 
     def on_withdraw(self, client: Client, message: wire.Withdraw | wire.Reject) -> None:
         if request := client.requests.get(message.token):
             self._scheduler.finish(request, Failure("cancelled", "the request was cancelled by its client"))
         if held := client.results.pop(message.token, None):
-            self._free_result(held)
-
-    def on_chunk(self, client: Client, chunk: Chunk) -> None:
-        client.stalled_s = 0.0
-        client.downloads.on_chunk(chunk)
+            self._buffer.free(held)
+            self._resume(client, 1)
 
     def on_fetch(self, client: Client, fetch: Fetch) -> None:
         client.stalled_s = 0.0
-        self._context.send(client, _chunk_of(self._results.get(fetch.ticket), fetch))
+        self._outbox.append((client.peer, self._buffer.answer(fetch)))
 
-    def input_chunk(self, fetch: Fetch) -> Chunk:
-        request = self._scheduler.inputs.get(fetch.ticket)
-        return _chunk_of(request.held_input if request else None, fetch)
+    def on_input_fetched(self, client: Client, fetched: Fetched) -> None:
+        client.stalled_s = 0.0
+        if (download := client.downloads.on_fetched(fetched)) and download.whole:
+            self._accept(client, download.owner)
+        elif download:
+            self._scheduler.finish(download.owner, Failure("payload", "the client did not send all of its input"))
+
+    def on_result_fetched(self, worker: Worker, fetched: Fetched) -> None:
+        if not (download := worker.downloads.on_fetched(fetched)):
+            return
+        request = download.owner
+        held, output = request.held_result, request.outputs[worker.role.index]
+        assert held and output
+        # The client checks it too, but a client's word must not take a worker out of rotation.
+        seal = output.chunks[-1].seal if self._config.canary.mode == "raise" else None
+        checksums = held.hasher.checksums() if held.hasher else None
+        if not download.whole:
+            self._scheduler.run_again(request.tasks[-1])
+        elif violation := check_whole(seal, held.memory, request.token, len(request.tasks), checksums):
+            self._outcomes.on_bad_result(request, worker, violation)
+        else:
+            self._scheduler.finish(request, None)
 
     def lose(self, client: Client, failure: Failure | None = None) -> None:
         """Ends what a client had open. Without a failure, submitting again runs it again."""
         del self.by_peer[client.peer]
-        # Last first, so that ending one does not hand its place to the next.
-        for request in reversed(list(client.requests.values())):
+        requests = list(client.requests.values())
+        for request in requests:
             request.client, request.abandoned = None, failure is None
+        for request in reversed(requests):  # last first, so that ending one does not hand its place to the next
             self._scheduler.finish(request, failure or Failure("cancelled", "its client went away"))
         for held in client.results.values():
-            self._free_result(held)
+            self._buffer.free(held)
 
     def on_backlog_full(self, client: Client) -> None:
         message = f"the client fell more than {format_size(BACKLOG_BYTES)} behind in reading"
         self.lose(client, Failure("overloaded", message))
-        self._context.send(client, Stranger())
+        self._outbox.append((client.peer, Stranger()))
 
     def tick(self, elapsed_s: float) -> None:
+        for request, since in list(self._buffer.awaiting_room.items()):
+            client, waits = request.client, request in self._buffer.awaiting_room
+            in_the_way = client and client.result_bytes and len(client.requests) < len(self._requests)
+            if client and waits and in_the_way and since < self._clock.now - _SUSPEND_AFTER_S:
+                self._suspend(client)
         for client in list(self.by_peer.values()):
             client.stalled_s = client.stalled_s + elapsed_s if client.results or client.downloads else 0.0
             if client.stalled_s > STALLED_AFTER_S:
                 log.warning("giving up a client that stopped in the middle of a large payload")
                 self.lose(client)
-                self._context.send(client, Stranger())
+                self._outbox.append((client.peer, Stranger()))
+            elif not client.result_bytes:
+                self._resume(client, len(client.suspended))
+
+    def _suspend(self, client: Client) -> None:
+        """Its results would fill the pools, and stop everyone. So they are made again once it has read."""
+        for request in list(client.requests.values()):
+            busy = request.held_result or any(task.state == "running" for task in request.tasks)
+            if not (busy or request.pending or request in client.suspended):
+                client.suspended[request] = None
+                self._scheduler.start_over(request)
+
+    def _resume(self, client: Client, count: int) -> None:
+        for request in list(client.suspended)[:count]:
+            del client.suspended[request]
+            self._scheduler.advance(request, first=True)
+
+    def _accept(self, client: Client, request: Request) -> None:
+        output = request.outputs[CLIENT]
+        assert output
+        output.closed = True
+        if request.watch:
+            self._outbox.append((client.peer, wire.Accepted(request.token)))
+        if client.suspended:
+            client.suspended[request] = None
+        self._scheduler.advance(request)
 
     def _attach(self, client: Client, request: Request, submit: wire.Submit) -> bool:
         """A client is back on a new connection. False if the request must run anew."""
-        if request.state == "pending":
-            assert request.client
-            del request.client.requests[request.token]
+        if earlier := request.client:
+            del earlier.requests[request.token]
+            earlier.suspended.pop(request, None)
+            earlier.input_bytes -= request.charged_bytes
+        if request.pending:
             request.client, request.abandoned = None, True
             self._scheduler.finish(request, Failure("cancelled", "its client connected again"))
-        if not TRANSITIONS[request.state]:
+        if request.outcome:
             if request.failure is None or request.abandoned:
                 return False
-            self._context.send(client, wire.Failed(request.token, request.failure))
+            self._outbox.append((client.peer, wire.Failed(request.token, request.failure)))
             return True
-        moved = request.client is not client
-        if request.client:
-            del request.client.requests[request.token]
         request.client, client.requests[request.token] = client, request
+        client.input_bytes += request.charged_bytes
         if submit.watch:
-            self._context.send(client, wire.Accepted(request.token))
-        if moved and request.emitted:  # some of its events may have gone down with the old connection
-            self._scheduler.start(request)
+            self._outbox.append((client.peer, wire.Accepted(request.token)))
+        if earlier is not client and request.emitted:  # some events may have gone down with the old connection
+            self._scheduler.start_over(request)
+        self._scheduler.advance(request)
         return True
 
-    def _refusal(self, client: Client, submit: wire.Submit) -> Failure | None:
-        limit, size = self._context.config.controller.max_requests, _charge(submit)
+    def _refusal(self, client: Client, submit: wire.Submit, size: int) -> Failure | None:
+        settings = self._config.controller
         # Newcomers must not take the place or the id of a request that was accepted before a restart.
-        ledger, allowance = self._scheduler.ledger, 2 if submit.resubmitted else 1
-        id_is_taken = submit.request_id in ledger.active_by_id and not submit.resubmitted
+        allowance = 2 if submit.resubmitted else 1
+        id_is_taken = submit.request_id in self._requests.active_by_id and not submit.resubmitted
         if id_is_taken or submit.token in client.requests:
             return Failure("duplicate", f"an active request already has the id {submit.request_id!r}")
-        if self._context.closing:
+        if self.closing:
             return Failure("unreachable", "the pipeline is shutting down")
         if submit.payload.origin:
             return Failure("payload", "a client's payload cannot have an `origin`")
-        if submit.payload.size > self._budget_bytes:
-            return self._too_large("an input", submit.payload.size)
-        if ledger.active >= allowance * limit:
+        if submit.payload.size > settings.buffer_bytes:
+            return self._buffer.too_large("an input", submit.payload.size)
+        if len(self._requests) >= allowance * settings.max_requests:
+            limit = settings.max_requests
             return Failure("overloaded", f"{limit} requests are active, which is controller.max_requests")
-        if self.input_bytes and self.input_bytes + size > allowance * self._budget_bytes:
-            budget = format_size(self._budget_bytes)
+        if not self._buffer.has_room_for_input(client, size, allowance):
+            budget = format_size(settings.buffer_bytes)
             return Failure("overloaded", f"the inputs of active requests fill controller.buffer ({budget})")
         return None
-
-    def _too_large(self, what: str, size: int) -> Failure:
-        budget = format_size(self._budget_bytes)
-        return Failure(
-            "payload", f"{what} of {format_size(size)} is larger than controller.buffer ({budget})"
-        )
-
-    def _admit(self, client: Client, submit: wire.Submit) -> Request:
-        context, settings = self._context, self._context.config.controller
-        request = client.requests[submit.token] = Request(
-            token=submit.token,
-            id=submit.request_id,
-            client=client,
-            watch=submit.watch,
-            params=submit.params,
-            input=submit.payload,
-            max_attempts=submit.max_attempts or settings.max_attempts,
-            deadline=context.now
-            + (settings.request_timeout_s if submit.timeout_s is None else submit.timeout_s),
-            number=context.new_id(),
-            history=[("pending", 0, context.now)],
-            attempts=[0] * len(context.roles),
-            charges=[0] * len(context.roles),
-            charged_bytes=_charge(submit),
-        )
-        self.input_bytes += request.charged_bytes
-        self._scheduler.ledger.add(request)
-        return request
-
-    def _accept(self, request: Request) -> None:
-        if request.watch and request.client:
-            self._context.send(request.client, wire.Accepted(request.token))
-        self._scheduler.start(request)
-
-    def _download(self, request: Request, downloads: Downloads, download: Download) -> None:
-        request.download = downloads, download
-        downloads.start(download)
-
-    def _on_result(self, request: Request) -> None:
-        assert request.payload
-        if request.payload.data is not None:
-            self._scheduler.finish(request, None)
-        elif request.payload.size > self._budget_bytes:
-            self._scheduler.finish(request, self._too_large("a result", request.payload.size))
-        else:
-            self._awaiting_room[request] = None
-            self._collect_results()
-
-    def _collect_results(self) -> None:
-        while self._awaiting_room:
-            request = next(iter(self._awaiting_room))
-            assert request.payload
-            if self.result_bytes + request.payload.size > self._budget_bytes:
-                return
-            del self._awaiting_room[request]
-            if request.source:
-                self._collect(request, request.payload, request.source.downloads)
-
-    def _collect(self, request: Request, payload: Parcel, downloads: Downloads) -> None:
-        held = self._collecting[request] = Held.of_size(self._context.random.randbytes(16), payload.size)
-        self.result_bytes += payload.size
-
-        # The client checks it too, but a client's word must not take a worker out of rotation.
-        seal = payload.seal if self._context.config.canary.mode == "raise" else None
-        hasher = BlockHasher()
-
-        def write(offset: int, data: bytes) -> None:
-            held.write(offset, data)
-            if seal and not seal.sampled:
-                hasher.update(data)
-
-        def collected(whole: bool) -> None:
-            request.download = None
-            if not whole:
-                self._scheduler.start(request)
-            elif violation := check_whole(
-                seal, held.memory, request.token, request.hop + 1, hasher.checksums()
-            ):
-                self._scheduler.on_bad_result(request, violation)
-            else:
-                self._scheduler.finish(request, None)
-
-        self._download(request, downloads, Download(payload.ticket, payload.size, write, collected))
-
-    def _on_finished(self, request: Request) -> None:
-        self.input_bytes -= request.charged_bytes
-        if client := request.client:
-            del client.requests[request.token]
-            if request.failure:
-                self._context.send(client, wire.Failed(request.token, request.failure))
-            else:
-                self._send_result(client, request)
-        self._forget_result(request)
-
-    def _send_result(self, client: Client, request: Request) -> None:
-        payload = request.payload
-        assert payload and request.producer
-        if held := self._collecting.pop(request, None):
-            if unfetched := client.results.get(request.token):
-                self._free_result(unfetched)
-            client.results[request.token] = self._results[held.ticket] = held
-            payload = Parcel(payload.size, payload.seal, ticket=held.ticket)
-        attempts = {role: n for role, n in zip(self._context.roles, request.attempts, strict=True) if n > 1}
-        self._context.send(client, wire.Result(request.token, payload, request.producer.name, attempts))
-
-    def _forget_result(self, request: Request) -> None:
-        if request in self._awaiting_room:
-            del self._awaiting_room[request]
-            self._collect_results()
-        if held := self._collecting.pop(request, None):
-            self._free_result(held)
-
-    def _free_result(self, held: Held) -> None:
-        self._results.pop(held.ticket, None)
-        self.result_bytes -= len(held.memory)
-        self._collect_results()
-
-
-def _charge(submit: wire.Submit) -> int:
-    """What a request may hold here: its input, its params, and one inline payload between roles."""
-    return submit.payload.size + len(submit.params) + INLINE_BYTES
-
-
-def _chunk_of(held: Held | None, fetch: Fetch) -> Chunk:
-    return Chunk(held.memory[fetch.offset : fetch.offset + fetch.size] if held else b"")

@@ -1,9 +1,11 @@
 """The controller's decisions. Messages and the time go in, and messages come out in `outbox`.
 
-There is no socket, clock or thread here, so a simulator can run it.
+There is no socket, clock or thread here, so a simulator can run it. This file builds the parts and routes
+each message to its own.
 """
 
 import logging
+import math
 import random
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -11,36 +13,57 @@ from typing import Any
 from msgspec import to_builtins
 from msgspec.structs import replace
 
+from disagg_transfer.basics import Clock, new_ids
 from disagg_transfer.config import Config
-from disagg_transfer.controller import reports
+from disagg_transfer.controller import lookahead, reports
+from disagg_transfer.controller.advance_grants import AdvanceGrants
+from disagg_transfer.controller.buffer import Buffer, Client
+from disagg_transfer.controller.calls import Calls, no_such_worker
 from disagg_transfer.controller.clients import Clients
-from disagg_transfer.controller.context import Context
 from disagg_transfer.controller.drains import Drains
-from disagg_transfer.controller.errands import Errands
-from disagg_transfer.controller.records import Client, Worker
+from disagg_transfer.controller.graph import Graph
+from disagg_transfer.controller.health import Health
+from disagg_transfer.controller.outcomes import Outcomes
+from disagg_transfer.controller.placement import Placement
+from disagg_transfer.controller.requests import Request, Requests
 from disagg_transfer.controller.scheduler import Scheduler
-from disagg_transfer.controller.workers import Workers
+from disagg_transfer.controller.shedding import Shedding
+from disagg_transfer.controller.workers import Outbox, Worker, Workers
 from disagg_transfer.wire import client as from_client
 from disagg_transfer.wire import worker as from_worker
-from disagg_transfer.wire.common import PHASES, Chunk, Failure, Fetch, Message, Ping, Refused, Stranger
+from disagg_transfer.wire.common import Failure, Fetch, Fetched, Message, PhaseObserver, Ping, Refused, Stranger
 
 log = logging.getLogger(__name__)
 
 TICK_S = 0.25
+_CATCHING_UP_S = 1.0
 _VIOLATIONS_IN_STATUS = 10
 _MAY_END_A_DRAIN = frozenset((from_worker.Report, from_worker.Done, from_worker.Ended))
 
 
 class ControllerCore:
-    def __init__(self, config: Config, random: random.Random) -> None:
-        self.context = context = Context(config, random)
-        self.outbox = context.outbox
-        self.scheduler = scheduler = Scheduler(context)
-        self.clients = clients = Clients(context, scheduler)
-        self.workers = workers = Workers(context, scheduler)
-        self.errands = errands = Errands(context, workers, scheduler)
-        self.drains = Drains(context, scheduler)
-        self.bad_messages = 0
+    def __init__(
+        self,
+        config: Config,
+        source: random.Random,
+        observer: PhaseObserver | None = None,
+        graph: Graph | None = None,
+    ) -> None:
+        self.config, self.bad_messages = config, 0
+        self.outbox: Outbox = []
+        self.graph, self.clock, self.requests = graph, clock, requests = graph or Graph.of(config), Clock(), Requests()
+        ids, outbox, mode = new_ids(source), self.outbox, config.canary.mode
+        self.placements = placements = [Placement(role.policy) for role in config.roles]
+        self.workers = workers = Workers(config, graph, clock, outbox)
+        self.health = health = Health(placements, clock, mode)
+        self.buffer = buffer = Buffer(config.controller.buffer_bytes, mode == "raise", clock, source)
+        self._grants, self._shedding = grants, shedding = AdvanceGrants(outbox), Shedding(graph, placements)
+        self.scheduler = scheduler = Scheduler(graph, requests, placements, buffer, grants, clock, ids, outbox)
+        self.outcomes = outcomes = Outcomes(scheduler, placements, shedding.paces, health, outbox, observer)
+        self.clients = clients = Clients(config, graph, requests, buffer, scheduler, outcomes, clock, ids, outbox)
+        self.calls = calls = Calls(workers.by_name, placements, ids, outbox)
+        self.drains = Drains(requests, placements, scheduler, clock, outbox)
+        self._excused_until = 0.0  # a worker that is lost before then gave up on a stalled controller
         self._from_client: dict[type, Callable[[Client, Any], None]] = {
             from_client.Submit: clients.on_submit,
             from_client.Withdraw: clients.on_withdraw,
@@ -49,37 +72,40 @@ class ControllerCore:
             from_client.Status: self._on_status,
             from_client.Trace: self._on_trace,
             from_client.Drain: self._on_drain,
-            from_client.Violations: self._on_violations,
-            from_client.Flush: errands.on_flush,
-            from_client.Probe: errands.on_probe,
+            from_client.Violations: lambda client, call: self._reply(client, call, list(health.violations)),
+            from_client.Flush: calls.on_flush,
+            from_client.Probe: calls.on_probe,
             Fetch: clients.on_fetch,
-            Chunk: clients.on_chunk,
+            Fetched: clients.on_input_fetched,
             Ping: lambda client, ping: None,
         }
         self._from_worker: dict[type, Callable[[Worker, Any], None]] = {
             from_worker.Arrived: scheduler.on_arrived,
             from_worker.Started: scheduler.on_started,
             from_worker.Emitted: scheduler.on_emitted,
-            from_worker.Done: scheduler.on_done,
-            from_worker.Ended: scheduler.on_ended,
-            from_worker.Checked: scheduler.on_checked,
-            from_worker.Report: workers.on_report,
-            from_worker.Violated: workers.on_violated,
-            from_worker.Leave: lambda worker, leave: workers.lose(worker, "has left", logging.INFO),
-            from_worker.Offer: lambda worker, offer: worker.offers.append(offer.destination),
-            from_worker.Rescind: lambda worker, rescind: worker.offers.clear(),
-            from_worker.Forward: errands.on_forward,
-            from_worker.Landed: errands.on_landed,
-            from_worker.Verdict: errands.on_verdict,
-            from_worker.Settled: errands.on_settled,
-            Fetch: lambda worker, fetch: context.send(worker, clients.input_chunk(fetch)),
-            Chunk: lambda worker, chunk: worker.downloads.on_chunk(chunk),
+            from_worker.Done: outcomes.on_done,
+            from_worker.Ended: outcomes.on_ended,
+            from_worker.Checked: outcomes.on_checked,
+            from_worker.Report: self._on_report,
+            from_worker.Violated: self._on_violated,
+            from_worker.Leave: lambda worker, leave: self._lose(worker, "has left", logging.INFO),
+            from_worker.Offer: grants.on_offer,
+            from_worker.Rescind: grants.on_rescind,
+            from_worker.Forward: calls.on_forward,
+            from_worker.Landed: calls.on_landed,
+            from_worker.Verdict: calls.on_verdict,
+            from_worker.Settled: calls.on_settled,
+            Fetch: lambda worker, fetch: outbox.append((worker.peer, buffer.answer(fetch))),
+            Fetched: clients.on_result_fetched,
         }
 
-    def on_messages(
-        self, peer: Hashable, messages: Iterable[Message], now: float, trusted: bool = True
-    ) -> None:
-        self.context.set_time(now)
+    @property
+    def wake_at(self) -> float:
+        """When `wake` must be called."""
+        return min(self.requests.next_deadline, self.scheduler.review_at)
+
+    def on_messages(self, peer: Hashable, messages: Iterable[Message], now: float, trusted: bool = True) -> None:
+        self._set_time(now)
         for message in messages:
             kind = type(message)
             if not trusted and isinstance(message, from_client.Drain | from_client.Probe):
@@ -89,6 +115,9 @@ class ControllerCore:
             elif (worker := self.workers.by_peer.get(peer)) and (on_worker := self._from_worker.get(kind)):
                 worker.silent_s = 0.0
                 on_worker(worker, message)
+                if worker.held_flushes and worker.gone_at is None:
+                    self.calls.release_flushes(worker)
+                    self.scheduler.dispatch(self.placements[worker.role.index])
                 if worker.report.state == "draining" and kind in _MAY_END_A_DRAIN:
                     self.drains.review(worker)
             elif (client := self.clients.by_peer.get(peer)) and (on_client := self._from_client.get(kind)):
@@ -98,7 +127,7 @@ class ControllerCore:
             elif not trusted and kind not in self._from_client:
                 self.on_bad_message(peer, "a client's key cannot act as a worker")
             elif isinstance(message, from_worker.Register) and not client:
-                self.workers.on_register(peer, message)
+                self._on_register(peer, message)
             elif worker or client:
                 self.on_bad_message(peer, f"a {kind.__name__} message does not belong on this connection")
             else:
@@ -112,71 +141,139 @@ class ControllerCore:
         self.outbox.append((peer, Refused(reason)))
 
     def on_disconnected(self, peer: Hashable, now: float) -> None:
-        self.context.set_time(now)
+        self._set_time(now)
         if worker := self.workers.by_peer.get(peer):
-            self.workers.lose(worker, "closed its connection")
+            self._lose(worker, "closed its connection")
         elif client := self.clients.by_peer.get(peer):
             self.clients.lose(client)
 
     def on_backlog_full(self, peer: Hashable) -> None:
         if worker := self.workers.by_peer.get(peer):
-            self.workers.lose(worker, "stopped reading")
+            self._lose(worker, "stopped reading")
         if client := self.clients.by_peer.get(peer):
             self.clients.on_backlog_full(client)
 
+    def close_pipeline(self) -> None:
+        self.clients.closing = True
+        self.drains.close_pipeline()
+
     def tick(self, now: float) -> None:
         """Call every TICK_S. Silence is counted in ticks, so a frozen controller blames no peer for it."""
-        self.context.set_time(now)
-        self.workers.tick(TICK_S)
+        self._set_time(now)
+        timeout_s = self.config.controller.worker_timeout_s
+        for worker in list(self.workers.by_peer.values()):
+            worker.silent_s += TICK_S
+            if not worker.jobs:
+                worker.lookahead = 0
+            self.health.tick(worker)
+            if worker.silent_s > timeout_s:
+                self._lose(worker, f"was silent for {timeout_s:g} s")
+                self.outbox.append((worker.peer, Stranger()))
         self.clients.tick(TICK_S)
-        self.scheduler.ledger.forget_old(now)
-        self.expire(now)
+        self.requests.forget_old(now)
+        self.wake(now)
         self.drains.tick(TICK_S)
-        for hop in range(len(self.scheduler.balancers)):
-            self.scheduler.dispatch(hop)
+        for placement in self.placements:
+            placement.forget_lost(now)
+            for lane in list(placement.lanes.values()):
+                while lane and self.scheduler.refuse_if_too_large(next(iter(lane))):
+                    pass
+            self.scheduler.dispatch(placement)
         # A ping that cannot be sent is how a closed connection shows itself.
         self.outbox += [(peer, Ping()) for peer in (*self.workers.by_peer, *self.clients.by_peer)]
 
-    def expire(self, now: float) -> None:
-        self.context.set_time(now)
-        self.scheduler.expire()
+    def wake(self, now: float) -> None:
+        self._set_time(now)
+        while request := self.requests.overdue(now):
+            self._time_out(request)
+        if self.scheduler.review_at > now:
+            return
+        for task, reason in self._shedding.hopeless(now, self.requests.next_deadline):
+            if not task.request.outcome:
+                self.scheduler.finish(task.request, Failure("timed_out", reason, role=task.role.name))
+        self.scheduler.review_at = math.inf
+        for placement in self.placements:
+            if placement.unstarted or placement.queue or placement.lanes:
+                self.scheduler.review_at = now + self._shedding.period_s
+                for job in lookahead.recalls(placement, now):
+                    self.outbox.append((job.worker.peer, from_worker.Recall(job.id)))
 
     def status(self) -> dict[str, Any]:
-        context, workers = self.context, self.workers
-        everyone = [*workers.by_name.values(), *workers.gone.values()]
-        everyone.sort(key=lambda worker: (worker.hop, worker.name))
+        everyone = [*self.workers.by_name.values(), *self.workers.gone.values()]
+        everyone.sort(key=lambda worker: (worker.role.index, worker.name))
         return {
-            "pipeline": context.config.name,
-            "requests": reports.describe_requests(self.scheduler.ledger, context.roles),
-            "roles": [
-                {
-                    "name": role,
-                    "waiting": len(balancer),
-                    "retries": {cause: n for (name, cause), n in context.retries.items() if name == role},
-                    "jobs_done": totals.jobs_done,
-                    "seconds": dict(zip(PHASES, totals.seconds, strict=True)),
-                }
-                for role, balancer, totals in zip(
-                    context.roles, self.scheduler.balancers, context.totals, strict=True
-                )
-            ],
+            "pipeline": self.config.name,
+            "requests": reports.describe_requests(self.requests),
+            "roles": list(map(reports.describe_role, self.graph.roles, self.placements, self.outcomes.totals)),
             "workers": [reports.describe_worker(worker) for worker in everyone],
             "clients": len(self.clients.by_peer),
-            "buffered_bytes": self.clients.input_bytes + self.clients.result_bytes,
+            "buffered_bytes": self.buffer.input_bytes + self.buffer.result_bytes,
             "bad_messages": self.bad_messages,
-            "violations": workers.violations_total,
-            "recent_violations": to_builtins(list(workers.violations)[-_VIOLATIONS_IN_STATUS:]),
+            "violations": self.health.violations_total,
+            "recent_violations": to_builtins(list(self.health.violations)[-_VIOLATIONS_IN_STATUS:]),
         }
 
+    def _set_time(self, now: float) -> None:
+        if self.clock.now and now > self.clock.now + self.config.controller.worker_timeout_s:
+            self._excused_until = now + _CATCHING_UP_S
+        self.clock.now = now
+
+    def _time_out(self, request: Request) -> None:
+        task, message = request.current, f"the deadline passed in state {reports.state_of(request)}"
+        if task.assignment:
+            message += f" on {task.assignment.worker.name}"
+        elif request.client and request in request.client.suspended:
+            message += ": its client had yet to read its earlier results"
+        elif not self.placements[task.role.index].places:
+            message += f": role {task.role.name} has no ready worker"
+            self.drains.on_stranded(request)
+        self.scheduler.finish(request, Failure("timed_out", message, role=task.role.name))
+
+    def _on_register(self, peer: Hashable, register: from_worker.Register) -> None:
+        if earlier := self.workers.by_peer.get(peer):
+            self._lose(earlier, "registered again")
+        holder = self.workers.by_name.get(register.origin.worker)
+        if holder and holder.registration.origin.start_id == register.origin.start_id:
+            self._lose(holder, "lost its connection")
+        if worker := self.workers.admit(peer, register):
+            self.placements[worker.role.index].add_worker(worker)
+
+    def _lose(self, worker: Worker, reason: str, level: int = logging.WARNING) -> None:
+        log.log(level, "worker %s %s", worker.name, reason)
+        placement = self.placements[worker.role.index]
+        self.workers.remove(worker)
+        placement.remove_worker(worker, self.clock.now)
+        self._grants.on_gone(worker)
+        self.outcomes.on_worker_gone(worker, reason, excused=self.clock.now < self._excused_until)
+        self.scheduler.dispatch(placement)
+        self.calls.on_worker_gone(worker)
+        if claim := self.workers.claims.pop(worker.name, None):
+            self._on_register(claim[0], claim[1])
+
+    def _on_report(self, worker: Worker, report: from_worker.Report) -> None:
+        earlier, worker.report, placement = worker.report, report, self.placements[worker.role.index]
+        if report.state != earlier.state:
+            log.info("worker %s is %s", worker.name, report.state)
+        if (report.state, report.attended) != (earlier.state, earlier.attended):
+            placement.review_rotation(self.clock.now)
+        placement.rank(worker)
+        self.scheduler.dispatch(placement)
+        self.workers.on_alive(worker)
+
+    def _on_violated(self, worker: Worker, message: from_worker.Violated) -> None:
+        self.health.record(message.violation)
+        if not message.violation.peer:  # outcomes.py finds out who is to blame for a payload that arrived bad
+            self.health.strike(worker)
+
     def _reply(self, client: Client, call: from_client.Call, value: Any) -> None:
-        self.context.send(client, from_client.Reply(call.call, value))
+        self.outbox.append((client.peer, from_client.Reply(call.call, value)))
 
     def _on_reject(self, client: Client, reject: from_client.Reject) -> None:
         self.clients.on_withdraw(client, reject)
-        self.workers.record(reject.violation)
+        self.health.record(reject.violation)
 
     def _on_cancel(self, client: Client, call: from_client.Cancel) -> None:
-        active = list(self.scheduler.ledger.active_by_id.get(call.request_id, ()))
+        active = list(self.requests.active_by_id.get(call.request_id, ()))
         for request in active:
             self.scheduler.finish(request, Failure("cancelled", f"request {request.id!r} was cancelled"))
         self._reply(client, call, bool(active))
@@ -185,24 +282,17 @@ class ControllerCore:
         if call.request_id is None:
             self._reply(client, call, self.status())
         else:
-            request = self.scheduler.ledger.by_id.get(call.request_id)
-            self._reply(client, call, request and reports.describe_request(request, self.context.roles))
+            request = self.requests.by_id.get(call.request_id)
+            self._reply(client, call, request and reports.describe_request(request, self.graph.names))
 
     def _on_trace(self, client: Client, call: from_client.Trace) -> None:
-        request = self.scheduler.ledger.by_id.get(call.request_id)
-        self._reply(
-            client, call, request and reports.describe_trace(request, self.context.roles, self.context.now)
-        )
-
-    def _on_violations(self, client: Client, call: from_client.Violations) -> None:
-        self._reply(client, call, list(self.workers.violations))
+        request = self.requests.by_id.get(call.request_id)
+        self._reply(client, call, request and reports.describe_trace(request, self.graph.names, self.clock.now))
 
     def _on_drain(self, client: Client, call: from_client.Drain) -> None:
-        failure = None
         if worker := self.workers.by_name.get(call.worker):
-            self.context.send(worker, from_worker.StartDrain())
+            self.outbox.append((worker.peer, from_worker.StartDrain()))
             if worker.report.state != "drained":
-                self.workers.on_report(worker, replace(worker.report, state="draining"))
-        else:
-            failure = Failure("unreachable", f"no worker named {call.worker!r} is registered")
-        self.context.send(client, from_client.Reply(call.call, failure=failure))
+                self._on_report(worker, replace(worker.report, state="draining"))
+        failure = None if worker else no_such_worker(call.worker)
+        self.outbox.append((client.peer, from_client.Reply(call.call, failure=failure)))

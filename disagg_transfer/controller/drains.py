@@ -4,84 +4,91 @@ A worker that drains gets no new request. But one that it has begun may need its
 or a lost payload. If the role has no other worker, this one stays for that until it is dismissed.
 """
 
-from disagg_transfer.controller.balancer import has_room
-from disagg_transfer.controller.context import Context
-from disagg_transfer.controller.records import Request, Worker
+from disagg_transfer.basics import Clock
+from disagg_transfer.controller.placement import Placement, has_room, may_join
+from disagg_transfer.controller.requests import Request, Requests
 from disagg_transfer.controller.scheduler import Scheduler
+from disagg_transfer.controller.workers import Outbox, Worker
 from disagg_transfer.wire.common import Failure
 from disagg_transfer.wire.worker import Dismissed
 
 
 class Drains:
-    def __init__(self, context: Context, scheduler: Scheduler) -> None:
-        self._context, self._scheduler = context, scheduler
+    def __init__(
+        self, requests: Requests, placements: list[Placement], scheduler: Scheduler, clock: Clock, outbox: Outbox
+    ) -> None:
+        self._requests, self._placements, self._scheduler = requests, placements, scheduler
+        self._clock, self._outbox = clock, outbox
+        self.closing = False
         self.given_up = 0  # requests, since the pipeline began to close
-        scheduler.on_stranded = self._on_stranded
 
     def close_pipeline(self) -> None:
-        """No request is accepted any more, and every worker stays for those that have been."""
-        self._context.closing = True
-        for balancer in self._scheduler.balancers:
-            balancer.uses_draining = True
-            balancer.review_rotation(self._context.now)
+        """Every worker stays for the requests that have been accepted."""
+        self.closing = True
+        for placement in self._placements:
+            placement.uses_draining = True
+            placement.review_rotation(self._clock.now)
 
     def tick(self, elapsed_s: float) -> None:
-        for hop, balancer in enumerate(self._scheduler.balancers):
-            for worker in balancer.workers:
+        for placement in self._placements:
+            for worker in placement.workers:
                 alone = worker.report.state == "draining" and not worker.report.attended
                 worker.unattended_s = worker.unattended_s + elapsed_s if alone else 0.0
                 self.review(worker)
-            if self._context.closing and not any(map(_may_work, balancer.workers)):
-                role = self._context.roles[hop]
-                reason = f"the pipeline is shutting down, and role {role} has no worker"
-                for request in balancer.waiting:
+            if self.closing and not any(map(_may_work, placement.workers)):
+                for task in placement.queued:
                     self.given_up += 1
-                    self._scheduler.finish(request, Failure("unreachable", reason, role=role))
+                    reason = f"the pipeline is shutting down, and role {task.role.name} has no worker"
+                    self._scheduler.finish(task.request, Failure("unreachable", reason, role=task.role.name))
 
     def review(self, worker: Worker) -> None:
-        if worker.report.state != "draining" or worker.dismissed or worker.gone:
+        if worker.report.state != "draining" or worker.dismissed or worker.gone_at is not None:
             return
-        balancer = self._scheduler.balancers[worker.hop]
-        served = [] if balancer.staffed or self._context.closing else list(worker.served)
+        placement, begun = self._placements[worker.role.index], []
+        if not (placement.places or self.closing):
+            begun = [request for request in self._requests if _has_begun(worker, request)]
         patience_s = worker.registration.attach_within_s
         if patience_s is not None and worker.unattended_s > patience_s and not worker.jobs:
             needed = False  # its runner may never come back
-            worker.given_up += sum(request.hop <= worker.hop for request in served)
-        elif self._context.closing:
-            needed = self._scheduler.ledger.active > 0
+            worker.given_up.update(each for each in begun if each.tasks[worker.role.index].state != "done")
+        elif self.closing:
+            needed = len(self._requests) > 0
         else:
-            needed = sum(self._see_to(request, worker) for request in served) > 0
+            needed = sum(self._see_to(request, worker) for request in begun) > 0
         if not needed and not worker.jobs:
             worker.dismissed = True
-            balancer.review_rotation(self._context.now)
-            self._context.send(worker, Dismissed(worker.given_up))
+            placement.review_rotation(self._clock.now)
+            self._outbox.append((worker.peer, Dismissed(len(worker.given_up))))
+
+    def on_stranded(self, request: Request) -> None:
+        """Its deadline passes while its role has no worker for it."""
+        self.given_up += self.closing
+        for job in request.assignments:
+            if job.worker.report.state == "draining" and request.tasks[job.worker.role.index].state != "done":
+                job.worker.given_up.add(request)
 
     def _see_to(self, request: Request, worker: Worker) -> bool:
         """Whether the request may still need this worker. It is sent back there if it does now."""
-        if request.hop > worker.hop:
-            return request.source is worker
-        if request.state != "role_waiting":
-            return True
-        if request.hop == worker.hop:
-            if worker.report.attended and has_room(worker):
-                self._scheduler.send_back(request, worker)
+        task, output = request.tasks[worker.role.index], request.outputs[worker.role.index]
+        if output:
+            readers = [each for each in request.tasks if worker.role.index in each.role.sources]
+            unread = not readers or any(each.state != "done" for each in readers)
+            return output.maker is worker and output.staged and unread
+        if task.state == "queued" and worker.report.attended and has_room(worker) and may_join(task, worker):
+            self._placements[worker.role.index].remove(task)
+            self._scheduler.assign(task, worker)
+        if task.state != "blocked" or request.current.state != "queued":
             return True
         # It has started over.
-        earlier = self._scheduler.balancers[request.hop].workers
-        if any(
-            _may_work(each) and (each.report.state != "draining" or request in each.served)
-            for each in earlier
-        ):
-            return True
-        del worker.served[request]
-        worker.given_up += 1
+        for each in self._placements[request.current.role.index].workers:
+            if _may_work(each) and (each.report.state != "draining" or _has_begun(each, request)):
+                return True
+        worker.given_up.add(request)
         return False
 
-    def _on_stranded(self, request: Request) -> None:
-        self.given_up += self._context.closing
-        for worker in request.served_by:
-            if worker.report.state == "draining" and request in worker.served and request.hop <= worker.hop:
-                worker.given_up += 1
+
+def _has_begun(worker: Worker, request: Request) -> bool:
+    return request not in worker.given_up and any(job.worker is worker for job in request.assignments)
 
 
 def _may_work(worker: Worker) -> bool:

@@ -5,23 +5,47 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from disagg_transfer.controller.ledger import Ledger
-from disagg_transfer.controller.records import Request, Step, Worker
-from disagg_transfer.controller.states import public_name
+from disagg_transfer.controller.graph import Role
+from disagg_transfer.controller.outcomes import Totals
+from disagg_transfer.controller.placement import Placement
+from disagg_transfer.controller.requests import Request, Requests
+from disagg_transfer.controller.tasks import Assignment
+from disagg_transfer.controller.workers import Worker
+from disagg_transfer.wire.common import PHASES
 
 _CUT_SHORT = "whatever was left when it went away"
+_WAITING = ("blocked", "queued", "ready")
 
 
-def describe_requests(ledger: Ledger, roles: list[str]) -> dict[str, Any]:
-    by_state: Counter[str] = Counter()
-    for (state, hop), count in ledger.census.items():
-        by_state[public_name(state, roles[hop])] += count
-    return {"total": ledger.total, "active": ledger.active, "by_state": dict(+by_state)}
+def state_of(request: Request) -> str:
+    if request.outcome or request.pending:
+        return request.outcome or "pending"
+    task = request.current
+    return _public_name(task.role.name, task.state)
+
+
+def _public_name(role: str, state: str) -> str:
+    return f"{role}_{'waiting' if state in _WAITING else state}" if role else state
+
+
+def describe_requests(requests: Requests) -> dict[str, Any]:
+    by_state = Counter(map(state_of, requests)) + requests.outcomes
+    return {"total": requests.total, "active": len(requests), "by_state": dict(by_state)}
+
+
+def describe_role(role: Role, placement: Placement, totals: Totals) -> dict[str, Any]:
+    return {
+        "name": role.name,
+        "waiting": len(placement.queued) + sum(job.arrived_at is not None for job in placement.unstarted),
+        "retries": dict(totals.retries),
+        "jobs_done": totals.jobs_done,
+        "seconds": dict(zip(PHASES, totals.seconds, strict=True)),
+    }
 
 
 def describe_worker(worker: Worker) -> dict[str, Any]:
     registration, report = worker.registration, worker.report
-    usage = to_builtins(report.usage)
+    usage, gone = to_builtins(report.usage), worker.gone_at is not None
     return {
         "name": worker.name,
         "role": registration.role,
@@ -29,52 +53,48 @@ def describe_worker(worker: Worker) -> dict[str, Any]:
         "transport": registration.transport,
         "address": registration.origin.address,
         "pid": registration.pid,
-        "runner_pids": [] if worker.gone else report.runner_pids,
+        "runner_pids": [] if gone else report.runner_pids,
         "concurrency": registration.concurrency,
-        "given_up": [*report.given_up, *[_CUT_SHORT] * (worker.gone and report.state == "draining")],
+        "given_up": [*report.given_up, *[_CUT_SHORT] * (gone and report.state == "draining")],
         "jobs_open": len(worker.jobs),
         "jobs_done": worker.jobs_done,
-        **(dict.fromkeys(usage, 0) if worker.gone else usage),
+        **(dict.fromkeys(usage, 0) if gone else usage),
         **to_builtins(report.counters),
     }
 
 
 def describe_request(request: Request, roles: list[str]) -> dict[str, Any]:
     """Times are seconds since the request was submitted, on the controller's clock."""
-    began = request.history[0][2]
+    began, job = request.history[0][2], request.current.assignment if request.tasks else None
     return {
         "request_id": request.id,
-        "state": public_name(request.state, roles[request.hop]),
-        "worker": request.job.worker.name if request.job else None,
+        "state": state_of(request),
+        "worker": job.worker.name if job else None,
         "attempts": dict(zip(roles, request.attempts, strict=True)),
         "error": request.failure.message if request.failure else None,
-        "history": [
-            {"state": public_name(state, roles[hop]), "at_s": at - began}
-            for state, hop, at in request.history
-        ],
+        "history": [{"state": _public_name(role, state), "at_s": at - began} for role, state, at in request.history],
     }
 
 
 def describe_trace(request: Request, roles: list[str], now: float) -> dict[str, Any]:
-    began = request.history[0][2]
     jobs = [
         {
-            "role": roles[step.hop],
-            "worker": step.worker,
-            "attempt": step.attempt,
-            "outcome": step.outcome,
-            "path": step.timings.path if step.timings else None,
-            "spans": _spans(step, began, now),
+            "role": job.worker.role.name,
+            "worker": job.worker.name,
+            "attempt": job.attempt,
+            "outcome": job.outcome,
+            "path": job.timings.path if job.timings else None,
+            "spans": _spans(job, request.history[0][2], now),
         }
-        for step in request.steps
+        for job in request.assignments
     ]
     return describe_request(request, roles) | {"jobs": jobs}
 
 
-def _spans(step: Step, began: float, now: float) -> list[dict[str, Any]]:
+def _spans(job: Assignment, began: float, now: float) -> list[dict[str, Any]]:
     """Workers report durations only. They are laid end to end from the controller's own timestamps."""
-    phases = [("queue", step.assigned_at - step.queued_at)]
-    if timings := step.timings:
+    phases = [("queue", job.assigned_at - job.queued_at)]
+    if timings := job.timings:
         phases += [
             ("transfer", timings.transfer_s),
             ("queue", timings.wait_s),
@@ -83,8 +103,8 @@ def _spans(step: Step, began: float, now: float) -> list[dict[str, Any]]:
             ("stage", timings.stage_s),
         ]
     else:
-        phases.append((step.outcome, (now if step.ended_at is None else step.ended_at) - step.assigned_at))
-    spans, start_s = [], step.queued_at - began
+        phases.append((job.outcome, (now if job.ended_at is None else job.ended_at) - job.assigned_at))
+    spans, start_s = [], job.queued_at - began
     for phase, duration_s in phases:
         spans.append({"phase": phase, "start_s": start_s, "duration_s": duration_s})
         start_s += duration_s

@@ -17,7 +17,7 @@ from disagg_transfer.errors import DisaggError, ProtocolError
 from disagg_transfer.limits import BACKLOG_BYTES
 from disagg_transfer.service import CLOSE_SIGNAL, Service
 from disagg_transfer.wire.client import FromClient
-from disagg_transfer.wire.common import Decoder, Message, Stranger
+from disagg_transfer.wire.common import Decoder, Message, PhaseObserver, Stranger
 from disagg_transfer.wire.keys import join_address, resolve, service_keys, split_address
 from disagg_transfer.wire.sockets import Listener, Peer
 from disagg_transfer.wire.worker import FromWorker
@@ -29,9 +29,9 @@ _LAST_WORDS_MS = 5000
 
 
 class ControllerServer:
-    def __init__(self, config: Config, service: Service) -> None:
+    def __init__(self, config: Config, service: Service, observer: PhaseObserver | None) -> None:
         self._config, self._service = config, service
-        self.core = ControllerCore(config, random.SystemRandom())
+        self.core = ControllerCore(config, random.SystemRandom(), observer)
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
@@ -66,14 +66,14 @@ class ControllerServer:
             finally:
                 if self._timer:
                     self._timer.cancel()
-                self._listener.close(_LAST_WORDS_MS if self.core.context.closing else 0)
+                self._listener.close(_LAST_WORDS_MS if self.core.drains.closing else 0)
         given_up = self.core.drains.given_up + self._unanswered()
-        if self.core.context.closing and given_up:
+        if self.core.drains.closing and given_up:
             raise DisaggError(f"the drain gave up {given_up} of the requests that had been accepted")
 
     def _close_pipeline(self) -> None:
         """From now on, SIGTERM waits until every client has its answer."""
-        self.core.drains.close_pipeline()
+        self.core.close_pipeline()
         self._service.on_terminate = self._stop_when_answered
         self._service.notify("STOPPING=1")
 
@@ -85,7 +85,7 @@ class ControllerServer:
 
     def _unanswered(self) -> int:
         unfetched = sum(len(client.results) for client in self.core.clients.by_peer.values())
-        return self.core.scheduler.ledger.active + unfetched
+        return len(self.core.requests) + unfetched
 
     def _on_messages(self, peer: Peer, messages: list[Message]) -> None:
         self.core.on_messages(peer, messages, time.monotonic(), peer.trusted)
@@ -100,7 +100,7 @@ class ControllerServer:
         self._send()
 
     def _tick(self) -> None:
-        self.core.context.epoch = time.time() - time.monotonic()
+        self.core.clock.epoch = time.time() - time.monotonic()
         self.core.tick(time.monotonic())
         self._send()
         self._listener.flush_soon()
@@ -109,11 +109,11 @@ class ControllerServer:
         if self._timer:
             self._timer.cancel()
         delay_s = max(deadline - time.monotonic(), 0) + 0.001
-        self._timer, self._timer_at = asyncio.get_running_loop().call_later(delay_s, self._expire), deadline
+        self._timer, self._timer_at = asyncio.get_running_loop().call_later(delay_s, self._wake), deadline
 
-    def _expire(self) -> None:
+    def _wake(self) -> None:
         self._timer_at = math.inf
-        self.core.expire(time.monotonic())
+        self.core.wake(time.monotonic())
         self._send()
 
     def _send(self) -> None:
@@ -128,5 +128,5 @@ class ControllerServer:
                 listener.discard_backlog(peer)
                 self.core.on_backlog_full(peer)
         outbox.clear()
-        if (deadline := self.core.scheduler.ledger.next_deadline) < self._timer_at:
+        if (deadline := self.core.wake_at) < self._timer_at:
             self._set_timer(deadline)

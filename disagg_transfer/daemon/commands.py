@@ -1,125 +1,116 @@
-"""What the daemon's core asks its server to do. The server reports back through `then`."""
+"""What the daemon's core asks its server to do. The server reports each result under the command's id."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import msgspec
 
+from disagg_transfer import libc
+from disagg_transfer.canary.checksums import checksums_of
+from disagg_transfer.payload.format import Buffer
 from disagg_transfer.pool.segment import Span
 from disagg_transfer.wire.common import Origin
-from disagg_transfer.wire.peer import Destination, Outcome
+from disagg_transfer.wire.peer import Destination
 
 
-@dataclass(slots=True, eq=False)
-class Hash:
+class Command(msgspec.Struct, kw_only=True):
+    id: int = 0  # 0 if nothing waits for it
+
+
+class Hash(Command):
     span: Span
     sampled: bool
-    then: Callable[[bytes], None]
+
+    def run(self) -> bytes:
+        return checksums_of(self.span, self.sampled)
 
 
-@dataclass(slots=True)
-class Fill:
-    """Clears or copies memory, on a thread."""
+class Clear(Command):
+    views: list[Buffer]
 
-    work: Callable[[], None]
-    then: Callable[[None], None]
+    def run(self) -> None:
+        for view in self.views:
+            libc.clear(view)
 
 
-@dataclass(slots=True)
-class Write:
+class Copy(Command):
+    pieces: list[Buffer]
+    target: Buffer
+
+    def run(self) -> None:
+        position = 0
+        for piece in self.pieces:
+            libc.copy(self.target[position : position + len(piece)], piece)
+            position += len(piece)
+
+
+class Write(Command):
+    """Gives an Outcome and its reason."""
+
     destination: Destination
     ranges: list[tuple[int, int, int]]  # local address, remote address, size
-    then: Callable[[tuple[Outcome, str]], None]
 
 
-@dataclass(slots=True)
-class OpenSegment:
-    """Allocates a segment, adds it to `memory` and opens its window."""
+class OpenSegment(Command):
+    """Allocates and maps a segment. Gives its window's address, or why not."""
 
     segment: int
     size: int
-    then: Callable[[int | str], None]  # the window's address, or why not
 
 
-@dataclass(slots=True)
-class CloseSegment:
+class CloseSegment(Command):
     segment: int
     window: int
     fence: bool
-    then: Callable[[None], None]
 
 
-@dataclass(slots=True)
-class OpenWindow:
-    """Gives Mooncake a further address for a segment."""
+class OpenWindow(Command):
+    """Gives a further address by which Mooncake knows a segment, or why not."""
 
     segment: int
-    then: Callable[[int | str], None]
 
 
-@dataclass(slots=True)
-class RetireWindow:
+class RetireWindow(Command):
     window: int
-    then: Callable[[None], None]
 
 
-@dataclass(slots=True)
-class StartEngine:
-    then: Callable[[tuple[str, str]], None]  # its session, or else why it did not start
+class StartEngine(Command):
+    """Gives its session, and why it did not start. One of the two is empty."""
 
 
-@dataclass(slots=True)
-class Reach:
-    """Connects to another daemon's Unix socket."""
+class Reach(Command):
+    """Connects to another daemon's Unix socket. Gives the link, if that is on this host."""
 
     origin: Origin
-    then: Callable[[int | None], None]  # the link, if it is on this host
 
 
-@dataclass(slots=True)
-class Unmap:
+class Unmap(Command):
     """Lets go of a borrowed segment."""
 
     segment: int
 
 
-@dataclass(slots=True)
-class ReplaceRunners:
+class ReplaceRunners(Command):
     pass
 
 
-@dataclass(slots=True)
-class Reconnect:
+class Reconnect(Command):
     """The connection to the controller is of no more use."""
 
 
-@dataclass(slots=True)
-class Exit:
+class Exit(Command):
     reason: str
 
 
-Command = (
-    (Hash | Fill | Write | StartEngine | Reach | Unmap)
-    | (OpenSegment | CloseSegment | OpenWindow | RetireWindow)
-    | (ReplaceRunners | Reconnect | Exit)
-)
-
-
-# Changes to what peers can reach. They take effect before the messages of the same step go out.
-
-
-@dataclass(slots=True)
-class Expose:
+class Expose(msgspec.Struct):
     address: int
     size: int
 
 
-@dataclass(slots=True)
-class Conceal:
+class Conceal(msgspec.Struct):
     address: int
 
 
-@dataclass(slots=True)
-class Admit:
+class Admit(msgspec.Struct):
     hosts: frozenset[str]  # and no others
 
 
+# Changes to what peers can reach. They take effect before the messages of the same step go out.
 Access = Expose | Conceal | Admit

@@ -7,22 +7,19 @@ from typing import Any, get_args
 from prometheus_client import Metric
 
 from disagg_transfer.controller.core import ControllerCore
-from disagg_transfer.controller.states import TRANSITIONS
+from disagg_transfer.controller.requests import OUTCOMES
 from disagg_transfer.monitoring.endpoints import Snapshot
 from disagg_transfer.monitoring.families import Families, alone
 from disagg_transfer.monitoring.phases import PhaseHistograms
 from disagg_transfer.monitoring.workers import worker_metrics
 from disagg_transfer.wire.worker import WorkerState
 
-_OUTCOMES = [state for state, moves in TRANSITIONS.items() if not moves]
 # A counter must be seen at zero, or Prometheus misses its first rise.
 _NO_RETRIES = dict.fromkeys(("handler", "worker_lost", "transfer", "corrupt", "start_over"), 0)
 
 
-def watch_controller(core: ControllerCore) -> Snapshot:
-    config, phases = core.context.config, PhaseHistograms(core.context.roles)
-    core.context.on_job_done = phases.observe
-    families = Families("disagg_", pipeline=config.name)
+def watch_controller(core: ControllerCore, phases: PhaseHistograms) -> Snapshot:
+    config, families = core.config, Families("disagg_", pipeline=core.config.name)
     return lambda: _metrics(families, core.status(), phases.family(families), config.controller.max_requests)
 
 
@@ -33,13 +30,13 @@ def _metrics(families: Families, status: dict[str, Any], phases: Metric, limit: 
     yield counter(
         "requests_finished",
         "Requests that are over, by outcome.",
-        (({"outcome": outcome}, requests["by_state"].get(outcome, 0)) for outcome in _OUTCOMES),
+        (({"outcome": outcome}, requests["by_state"].get(outcome, 0)) for outcome in OUTCOMES),
     )
     yield gauge("requests_active", "Requests accepted and not yet over.", alone(requests["active"]))
     yield gauge("requests_limit", "The setting max_requests.", alone(limit))
     yield gauge(
         "requests_waiting",
-        "Requests queued at the controller for a role.",
+        "Requests that wait for a role, at the controller or at a worker.",
         (({"role": role["name"]}, role["waiting"]) for role in roles),
     )
     yield counter(

@@ -12,19 +12,16 @@ from disagg_transfer.monitoring.phases import PhaseHistograms
 from disagg_transfer.monitoring.workers import worker_metrics
 
 
-def watch_daemon(core: DaemonCore) -> Snapshot:
-    context = core.context
-    role, name = context.role.name, context.origin.worker
-    phases = PhaseHistograms([role])
-    context.on_job_done = phases.observe
-    families = Families("disagg_daemon_", pipeline=context.config.name, role=role, worker=name)
+def watch_daemon(core: DaemonCore, phases: PhaseHistograms) -> Snapshot:
+    role, name = core.me.role.name, core.me.origin.worker
+    families = Families("disagg_daemon_", pipeline=core.me.config.name, role=role, worker=name)
 
     def snapshot() -> Iterable[Metric]:
         report = core.report()
         worker = {
             "name": name,
             "role": role,
-            "transport": context.transport,
+            "transport": core.me.transport,
             "jobs_open": len(core.jobs.by_id),
             "jobs_done": core.jobs.done_count,
             **to_builtins(report.usage),
@@ -32,7 +29,7 @@ def watch_daemon(core: DaemonCore) -> Snapshot:
         }
         return [
             phases.family(families),
-            families.gauge("registered", "1 while the controller knows it.", alone(context.registered)),
+            families.gauge("registered", "1 while the controller knows it.", alone(core.outbox.registered)),
             families.gauge("ready", "1 while its runners can take jobs.", alone(report.state == "ready")),
             *worker_metrics(families, [worker]),
         ]

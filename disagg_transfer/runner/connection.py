@@ -192,7 +192,7 @@ class Connection:
         mappings = self._mappings
         match message:
             case local.Batch():
-                self._batches.append((message, [mappings.leased(offer.inputs) for offer in message.jobs]))
+                self._batches.append((message, [mappings.leased(*offer.inputs) for offer in message.jobs]))
                 for offer in message.jobs:
                     self.open_jobs[offer.job] = False
             case local.Answer() if message.call not in self._answers:
@@ -218,7 +218,7 @@ class Connection:
         """Gives back what a message brings, when nobody is waiting for it any more."""
         leases = []
         if isinstance(message, local.Batch):
-            leases = [offer.inputs for offer in message.jobs]
+            leases = [lease for offer in message.jobs for lease in offer.inputs]
         elif isinstance(message, local.Answer) and message.lease:
             leases = [message.lease]
         for lease in leases:

@@ -56,6 +56,7 @@ class Job:
         self._began = perf_counter()
         self.request_id = offer.request_id
         self.attempt = offer.attempt
+        self.deadline = offer.deadline
         self.rank = connection.rank
         self.ranks = connection.settings.ranks
         self._parts = inputs.to_read()  # now, so that a fork finds them whether or not they have been read

@@ -18,7 +18,7 @@ from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import Connection
 from disagg_transfer.runner.job import Job, failure_of
 from disagg_transfer.runner.mappings import Leased
-from disagg_transfer.runner.whereabouts import LOOK_EVERY_S, Whereabouts
+from disagg_transfer.runner.locator import LOOK_EVERY_S, DaemonLocator
 from disagg_transfer.wire import local, unix
 from disagg_transfer.wire.common import SERVICE_VERSION
 
@@ -33,7 +33,7 @@ class Runner:
     _handled = False
 
     def __init__(
-        self, daemon: Whereabouts, rank: int, timeout_s: float | None, on_flush: Callable[[], object] | None
+        self, daemon: DaemonLocator, rank: int, timeout_s: float | None, on_flush: Callable[[], object] | None
     ) -> None:
         self._daemon, self._attach_timeout_s, self._on_flush = daemon, timeout_s, on_flush
         self._attach = local.Attach(SERVICE_VERSION, rank, flushes=on_flush is not None)
@@ -61,7 +61,7 @@ class Runner:
         if not name:
             raise ConfigError("pass the worker's name to Runner.attach, or set DISAGG_NAME")
         try:
-            daemon = Whereabouts(
+            daemon = DaemonLocator(
                 unix.runtime_folder(runtime_dir), pipeline and values.name(pipeline), values.name(name)
             )
             rank = values.whole_number(0)(int(os.environ.get("RANK", 0)) if rank is None else rank)

@@ -6,7 +6,7 @@ import msgspec
 
 from disagg_transfer.limits import SMALL_VALUE_BYTES
 from disagg_transfer.wire.common import (
-    Chunk,
+    Fetched,
     Failure,
     Fetch,
     Key,
@@ -128,5 +128,5 @@ class Reply(Message):
 
 
 Question = Cancel | Status | Trace | Flush | Drain | Violations | Probe
-FromClient = Hello | Submit | Withdraw | Reject | Question | Fetch | Chunk | Ping
-ToClient = Welcome | Accepted | Event | Result | Failed | Reply | Fetch | Chunk | Ping | Refused | Stranger
+FromClient = Hello | Submit | Withdraw | Reject | Question | Fetch | Fetched | Ping
+ToClient = Welcome | Accepted | Event | Result | Failed | Reply | Fetch | Fetched | Ping | Refused | Stranger

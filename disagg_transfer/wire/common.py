@@ -10,7 +10,7 @@ from disagg_transfer.limits import CHUNK_BYTES, ERROR_CHARACTERS, ID_CHARACTERS,
 from disagg_transfer.logs import shortened
 
 PROTOCOL_VERSION = 1  # between a client and the controller; it only gains fields
-SERVICE_VERSION = 2  # between the controller, daemons and runners
+SERVICE_VERSION = 3  # between the controller, daemons and runners
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
@@ -24,20 +24,21 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Message(Record, tag=lambda name: name.lower()):
-    """Encoded as a map whose `type` is the class's name in lower case."""
+    """Encoded as a map whose `type` is the class's name in lower case. A test pins those that clients see."""
 
 
 class Seal(Record):
     """Says whose payload this is and what its bytes hash to. See canary/seal.py."""
 
     token: Key
-    hop: Natural
+    maker: Natural = msgspec.field(name="hop")  # 0 for the client, or else its role's place in the file
     attempt: Natural
     previous: Natural
     stamp: Natural = 0
     sampled: bool = False
     checksums: bytes = b""
     digest: Natural = 0
+    sequence: Natural = 0  # among its output's chunks
 
 
 class Origin(Record):
@@ -167,7 +168,7 @@ class Fetch(Message):
     size: Annotated[int, msgspec.Meta(ge=1, le=CHUNK_BYTES)]
 
 
-class Chunk(Message):
+class Fetched(Message, tag="chunk"):
     """Answers one Fetch, in order. It is empty if the ticket is no longer known."""
 
     data: bytes

@@ -1,59 +1,64 @@
-"""Pulls large payloads over a control link, a few chunks at a time so that other messages get through."""
+"""Pulls large payloads over a control link, a few pieces at a time so that other messages get through."""
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from disagg_transfer.limits import CHUNK_BYTES
-from disagg_transfer.wire.common import Chunk, Fetch
+from disagg_transfer.wire.common import Fetch, Fetched
 
-WINDOW_CHUNKS = 4
+WINDOW_FETCHES = 4
+
+Owner = TypeVar("Owner")
 
 
 @dataclass(eq=False)
-class Download:
+class Download(Generic[Owner]):
     ticket: bytes
     size: int
     write: Callable[[int, bytes], None]
-    done: Callable[[bool], None]  # False if the far end no longer had it
+    owner: Owner
     asked: int = 0
     over: bool = False
+    whole: bool = True  # False if the far end no longer had it
 
 
-class Downloads:
+class Downloads(Generic[Owner]):
     """All downloads from one peer, in order."""
 
     def __init__(self, send: Callable[[Fetch], None]) -> None:
         self._send = send
-        self._waiting: dict[Download, None] = {}
-        self._asked: deque[tuple[Download, Fetch]] = deque()
+        self._waiting: dict[Download[Owner], None] = {}
+        self._asked: deque[tuple[Download[Owner], Fetch]] = deque()
 
     def __bool__(self) -> bool:
         return bool(self._asked)
 
-    def start(self, download: Download) -> None:
+    def start(self, download: Download[Owner]) -> None:
         self._waiting[download] = None
         self._ask()
 
-    def cancel(self, download: Download) -> None:
+    def cancel(self, download: Download[Owner]) -> None:
         download.over = True
         self._waiting.pop(download, None)
 
-    def on_chunk(self, chunk: Chunk) -> None:
+    def on_fetched(self, fetched: Fetched) -> Download[Owner] | None:
+        """Returns the download that this ends."""
         if not self._asked:
-            return
-        download, fetch = self._asked.popleft()
+            return None
+        (download, fetch), ended = self._asked.popleft(), None
         if not download.over:
-            whole = len(chunk.data) == fetch.size
-            if whole:
-                download.write(fetch.offset, chunk.data)
-            if not whole or fetch.offset + fetch.size == download.size:
-                self.cancel(download)
-                download.done(whole)
+            download.whole = len(fetched.data) == fetch.size
+            if download.whole:
+                download.write(fetch.offset, fetched.data)
+            if not download.whole or fetch.offset + fetch.size == download.size:
+                self.cancel(ended := download)
         self._ask()
+        return ended
 
     def _ask(self) -> None:
-        while self._waiting and len(self._asked) < WINDOW_CHUNKS:
+        while self._waiting and len(self._asked) < WINDOW_FETCHES:
             download = next(iter(self._waiting))
             fetch = Fetch(download.ticket, download.asked, min(CHUNK_BYTES, download.size - download.asked))
             download.asked += fetch.size

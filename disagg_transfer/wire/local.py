@@ -170,7 +170,8 @@ class JobOffer(Record):
     job: Natural
     request_id: str
     attempt: int
-    inputs: Lease
+    inputs: list[Lease]
+    deadline: float  # on this host's monotonic clock
     params: bytes = b""
 
 

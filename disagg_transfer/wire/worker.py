@@ -1,13 +1,15 @@
 """Messages between a daemon and the controller."""
 
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from disagg_transfer.config import Config
 from disagg_transfer.config.values import format_size
 from disagg_transfer.wire.client import SmallValue
 from disagg_transfer.wire.common import (
-    Chunk,
+    Fetched,
     Failure,
     Fetch,
     Key,
@@ -25,6 +27,8 @@ from disagg_transfer.wire.common import (
     Violation,
 )
 from disagg_transfer.wire.peer import Destination, Grant
+
+PUSHED = ("tcp", "rdma")  # paths
 
 
 def agreed_settings(config: Config) -> dict[str, Any]:
@@ -54,6 +58,8 @@ class Register(Message):
     receive_pool_bytes: Natural
     overflow_bytes: Natural
     sample: Parcel  # a small payload that is always staged, for Probe
+    largest_input_bytes: Natural = 0
+    largest_output_bytes: Natural = 0
     network: Label = ""  # equal for daemons that share a loopback interface
     attach_within_s: Seconds | None = None  # a drain's wait for runners, unless the daemon starts them
 
@@ -131,7 +137,7 @@ class Emitted(Message):
 
 class Done(Message):
     job: Natural
-    output: Parcel
+    chunks: Annotated[list[Parcel], msgspec.Meta(min_length=1)]
     timings: Timings
 
 
@@ -139,9 +145,9 @@ Retry = Literal[
     "no",
     "charged",  # costs one of the request's attempts
     "free",  # not the request's fault
-    "surplus",  # it was sent ahead, and the jobs before it are slow
-    "alone",  # free, but it may be at fault: run it with no job beside it
-    "start_over",  # its input is gone
+    "returned",  # it had not started
+    "crashed",  # it was open when its runner was lost
+    "input_lost",
 ]
 
 
@@ -151,10 +157,13 @@ class Ended(Message):
     job: Natural
     retry: Retry = "free"
     failure: Failure | None = None
+    maker: Natural = 0  # of the input that was lost or corrupt
+    open_jobs: Natural = 0  # at the crash
+    output_bytes: Natural = 0  # if it failed because this worker is too small for them
 
 
 class Checked(Message):
-    """A staged payload was checked again. One that is not intact has been dropped."""
+    """A staged chunk was checked again. One that is not intact has been dropped, or evicted."""
 
     ticket: Key
     intact: bool
@@ -167,7 +176,7 @@ class Violated(Message):
 class Forward(Message):
     """A runner's direct transfer to `worker`."""
 
-    errand: Natural
+    id: Natural
     worker: Label
     key: Label
     payload: Parcel
@@ -177,20 +186,20 @@ class Forward(Message):
 class Landed(Message):
     """A direct transfer has been checked, and waits for its sender's Verdict. The controller relays both."""
 
-    errand: Natural
+    id: Natural
 
 
 class Verdict(Message):
     """Only a payload that its sender says to keep may answer a `receive`."""
 
-    errand: Natural
+    id: Natural
     keep: bool
 
 
 class Settled(Message):
     """How a Forward, Deliver or FlushRunners ended."""
 
-    errand: Natural
+    id: Natural
     failure: Failure | None = None
 
 
@@ -202,18 +211,30 @@ class Registered(Message):
     worker_timeout_s: float
 
 
+class Input(Record):
+    """One chunk of a source's output, and the name that its seal must bear."""
+
+    maker: Natural
+    previous: Natural  # the digest that the seal must be chained to
+    payload: Parcel
+    sequence: Natural = 0
+    offer: Natural = 0  # the advance grant that the sender was given
+
+
 class Assign(Message):
     job: Natural
     token: Key
     request_id: Label
-    hop: Natural
     attempt: Natural
-    previous: Natural  # the digest that the payload's seal must be chained to
-    payload: Parcel
+    inputs: list[Input]
     timeout_s: float
     params: bytes = b""
-    alone: bool = False
-    offer: Natural = 0  # the advance grant that the sender was given
+
+
+class Recall(Message):
+    """Hand this job back, unless it has started."""
+
+    job: Natural
 
 
 class Abort(Message):
@@ -240,14 +261,14 @@ class Drop(Message):
 class Deliver(Message):
     """A direct transfer to take in, or without a key a probe."""
 
-    errand: Natural
+    id: Natural
     payload: Parcel
     timeout_s: Seconds
     key: Label | None = None
 
 
 class FlushRunners(Message):
-    errand: Natural
+    id: Natural
 
 
 class StartDrain(Message):
@@ -270,11 +291,11 @@ FromWorker = (
     (Register | Report | Offer | Rescind | Leave | Violated | Checked)
     | (Forward | Landed | Verdict | Settled)
     | (Arrived | Started | Emitted | Done | Ended)
-    | (Fetch | Chunk)
+    | (Fetch | Fetched)
 )
 ToWorker = (
     (Registered | Refused | Stranger | Ping | StartDrain | Dismissed | Gone)
     | (FlushRunners | Deliver | Landed | Verdict | Settled)
-    | (Assign | Abort | Grant | Delivered | Keep | Drop)
-    | (Fetch | Chunk)
+    | (Assign | Recall | Abort | Grant | Delivered | Keep | Drop)
+    | (Fetch | Fetched)
 )

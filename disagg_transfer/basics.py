@@ -1,0 +1,23 @@
+"""What the controller's core and the daemon's are both built from."""
+
+import itertools
+import random
+from collections.abc import Iterator
+
+import msgspec
+
+
+class Entity(msgspec.Struct, eq=False):
+    """A record that changes, and is told from others by its identity."""
+
+
+class Clock(Entity):
+    """The time of the event that a core is handling. Only the core sets it."""
+
+    now: float = 0.0
+    epoch: float = 0.0  # added to `now`, it gives the time of day
+
+
+def new_ids(source: random.Random) -> Iterator[int]:
+    """They start at random, so that none is mistaken for one from another process or start."""
+    return itertools.count(source.getrandbits(62) + 1)

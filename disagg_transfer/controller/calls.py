@@ -1,0 +1,111 @@
+"""Calls on workers that belong to no request: flushes, direct transfers and probes. Each is settled once."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from disagg_transfer.basics import Entity
+from disagg_transfer.controller.buffer import Client
+from disagg_transfer.controller.placement import Placement
+from disagg_transfer.controller.workers import Outbox, Worker
+from disagg_transfer.wire import worker as wire
+from disagg_transfer.wire.client import Flush, Probe, Reply
+from disagg_transfer.wire.common import Failure
+
+MAX_CALLS = 100_000
+PROBE_TIMEOUT_S = 30.0
+
+
+class _Caller(Entity):
+    """Is answered once all the workers that it called have settled."""
+
+    who: Client | Worker
+    call: int  # its own number for it
+    unsettled: int = 1
+    flushed: list[str] | None = None
+    failure: Failure | None = None
+
+
+class Calls:
+    def __init__(
+        self, workers: dict[str, Worker], placements: list[Placement], ids: Iterator[int], outbox: Outbox
+    ) -> None:
+        self._workers, self._placements, self._ids, self._outbox = workers, placements, ids, outbox
+        self.open: dict[int, tuple[Worker, _Caller]] = {}
+        self._sends: dict[tuple[Client | Worker, int], int] = {}  # by sender and its number
+
+    def on_flush(self, client: Client, flush: Flush) -> None:
+        caller = _Caller(client, flush.call, len(self._workers) + 1, sorted(self._workers))
+        for worker in self._workers.values():
+            if id := self._open(worker.name, caller):
+                worker.held_flushes.append(wire.FlushRunners(id))
+                self.release_flushes(worker)
+        self._settle(caller, None)
+
+    def release_flushes(self, worker: Worker) -> None:
+        """A flush must not overtake a job that is still in transfer, nor be overtaken by a later one."""
+        if all(job.arrived_at is not None for job in worker.jobs.values()):
+            self._outbox += [(worker.peer, flush) for flush in worker.held_flushes]
+            worker.held_flushes.clear()
+        self._placements[worker.role.index].rank(worker)
+
+    def on_probe(self, client: Client, probe: Probe) -> None:
+        caller, source = _Caller(client, probe.call), self._workers.get(probe.source)
+        if source is None:
+            self._settle(caller, no_such_worker(probe.source))
+        elif id := self._open(probe.target, caller):
+            payload = replace(source.registration.sample, origin=source.registration.origin)
+            self._outbox.append((self.open[id][0].peer, wire.Deliver(id, payload, PROBE_TIMEOUT_S)))
+
+    def on_forward(self, sender: Worker, forward: wire.Forward) -> None:
+        if id := self._open(forward.worker, _Caller(sender, forward.id)):
+            self._sends[sender, forward.id] = id
+            payload = replace(forward.payload, origin=sender.registration.origin)
+            self._outbox.append((self.open[id][0].peer, wire.Deliver(id, payload, forward.timeout_s, forward.key)))
+
+    def on_landed(self, worker: Worker, landed: wire.Landed) -> None:
+        called, caller = self.open.get(landed.id, (None, None))
+        if called is worker and caller and isinstance(caller.who, Worker):
+            self._outbox.append((caller.who.peer, wire.Landed(caller.call)))
+
+    def on_verdict(self, sender: Worker, verdict: wire.Verdict) -> None:
+        if id := self._sends.get((sender, verdict.id)):
+            self._outbox.append((self.open[id][0].peer, wire.Verdict(id, verdict.keep)))
+
+    def on_settled(self, worker: Worker, settled: wire.Settled) -> None:
+        called, caller = self.open.get(settled.id, (None, None))
+        if called is worker and caller:
+            del self.open[settled.id]
+            self._sends.pop((caller.who, caller.call), None)
+            failure = settled.failure
+            if failure and caller.flushed is not None:
+                failure = replace(failure, worker=worker.name, role=worker.role.name)
+            self._settle(caller, failure)
+
+    def on_worker_gone(self, worker: Worker) -> None:
+        for id, (_, caller) in list(self.open.items()):
+            self.on_settled(worker, wire.Settled(id, Failure("unreachable", f"worker {worker.name} went away")))
+            if caller.who is worker:
+                self.on_verdict(worker, wire.Verdict(caller.call, keep=False))
+
+    def _open(self, name: str, caller: _Caller) -> int | None:
+        """The new call's id. None if it has been refused."""
+        if name not in self._workers:
+            self._settle(caller, no_such_worker(name))
+        elif len(self.open) >= MAX_CALLS:
+            self._settle(caller, Failure("overloaded", f"{MAX_CALLS} flushes and direct transfers are under way"))
+        else:
+            self.open[id := next(self._ids)] = self._workers[name], caller
+            return id
+        return None
+
+    def _settle(self, caller: _Caller, failure: Failure | None) -> None:
+        caller.unsettled, caller.failure = caller.unsettled - 1, caller.failure or failure
+        if not caller.unsettled and isinstance(caller.who, Worker):
+            self._outbox.append((caller.who.peer, wire.Settled(caller.call, caller.failure)))
+        elif not caller.unsettled:
+            self._outbox.append((caller.who.peer, Reply(caller.call, caller.flushed, caller.failure)))
+
+
+def no_such_worker(name: str) -> Failure:
+    return Failure("unreachable", f"no worker named {name!r} is registered")

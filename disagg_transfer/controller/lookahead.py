@@ -1,0 +1,70 @@
+"""Jobs that are sent to a worker before it has a place for them, and when they are recalled.
+
+A worker holds one job beyond its places, whose inputs arrive while the others compute. While its jobs take
+less time than a message's round trip it is sent more, so that they share messages.
+"""
+
+import math
+from collections.abc import Iterator
+
+from disagg_transfer.controller.placement import Placement, fits, may_join
+from disagg_transfer.controller.tasks import Assignment
+from disagg_transfer.controller.workers import Worker
+from disagg_transfer.limits import LOOKAHEAD_JOBS, PREFETCHED_JOBS
+from disagg_transfer.wire.common import Timings
+
+PATIENCE_S = 0.1
+_QUICK_JOB_S = 0.002
+
+
+def pace(worker: Worker, timings: Timings, placement: Placement) -> None:
+    if timings.path != "inline" or timings.load_s + timings.compute_s + timings.stage_s > _QUICK_JOB_S:
+        worker.lookahead //= 2
+    elif placement.queue and worker.lookahead < LOOKAHEAD_JOBS:
+        worker.lookahead += 1
+
+
+def recalls(placement: Placement, now: float) -> list[Assignment]:
+    """The jobs that would start sooner elsewhere, the last first. Each gets its `recalled_for`."""
+    for worker in placement.workers:
+        is_free = worker.rank and worker.load < worker.registration.concurrency
+        worker.free_since = min(worker.free_since, now) if is_free else math.inf
+    free = {worker: worker.load for worker in placement.workers if worker.free_since <= now - PATIENCE_S}
+    found = []
+    for worker in dict.fromkeys(job.worker for job in placement.unstarted):
+        places = worker.registration.concurrency
+        for position, job in _stuck(worker, now):
+            if position >= places + PREFETCHED_JOBS:
+                worker.lookahead, job.recalled_for = 0, worker
+            elif other := _better_place(job, position >= places, free, now):
+                job.recalled_for, other.free_since = other, now
+                free[other] += 1
+            else:
+                continue
+            found.append(job)
+    return found[::-1]
+
+
+def _stuck(worker: Worker, now: float) -> Iterator[tuple[int, Assignment]]:
+    for position, job in enumerate(worker.jobs.values()):
+        waits = job.task and job.task.state == "ready" and not job.recalled_for
+        if position and waits and job.assigned_at <= now - PATIENCE_S:
+            yield position, job
+
+
+def _better_place(job: Assignment, has_no_place: bool, free: dict[Worker, int], now: float) -> Worker | None:
+    """A job that has a place moves only to an empty worker, or two that take slowly would trade it."""
+    assert job.task and job.arrived_at is not None
+    since = now - PATIENCE_S - (job.arrived_at - job.assigned_at)
+    for worker, load in free.items():
+        has_place = load < worker.registration.concurrency if has_no_place else not load
+        suits = fits(job.task, worker) and may_join(job.task, worker) and worker not in job.task.avoid
+        if has_place and suits and worker.free_since <= since and _has_copies(job):
+            return worker
+    return None
+
+
+def _has_copies(job: Assignment) -> bool:
+    assert job.task
+    outputs = [job.task.request.outputs[source] for source in job.task.role.sources]
+    return all(output and output.chunks for output in outputs)

@@ -1,0 +1,167 @@
+"""What follows from the end of a job: its output is handed on, or someone is blamed and it may run again."""
+
+import logging
+import operator
+from collections import Counter
+
+from msgspec.structs import replace
+
+from disagg_transfer.basics import Entity
+from disagg_transfer.canary.seal import check_whole
+from disagg_transfer.controller import lookahead
+from disagg_transfer.controller.graph import CLIENT
+from disagg_transfer.controller.health import Health
+from disagg_transfer.controller.placement import Placement, fits, may_join
+from disagg_transfer.controller.requests import Request
+from disagg_transfer.controller.scheduler import Scheduler
+from disagg_transfer.controller.shedding import Pace
+from disagg_transfer.controller.tasks import Assignment, Task
+from disagg_transfer.controller.workers import Outbox, Worker
+from disagg_transfer.logs import about
+from disagg_transfer.wire import worker as wire
+from disagg_transfer.wire.common import PHASES, Failure, PhaseObserver, Violation
+
+log = logging.getLogger(__name__)
+
+_HANDED_BACK = Failure("failed", "the job was handed back", kind="worker_lost")
+
+
+class Totals(Entity):
+    """Of one role."""
+
+    retries: Counter[str]  # by cause
+    jobs_done: int = 0
+    seconds: tuple[float, ...] = (0.0,) * len(PHASES)
+
+
+class Outcomes:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        placements: list[Placement],
+        paces: list[Pace],
+        health: Health,
+        outbox: Outbox,
+        observer: PhaseObserver | None,
+    ) -> None:
+        self._scheduler, self._placements, self._paces = scheduler, placements, paces
+        self._health, self._outbox, self._observer = health, outbox, observer
+        self.totals = [Totals(Counter()) for _ in placements]
+
+    def on_done(self, worker: Worker, done: wire.Done) -> None:
+        scheduler, index, job = self._scheduler, worker.role.index, worker.jobs.get(done.job)
+        if job and job.started_at is None:
+            scheduler.on_started(worker, done)
+        lookahead.pace(worker, done.timings, self._placements[index])
+        worker.failures = worker.rests = 0
+        if job and (task := scheduler.close(job, "done")):
+            job.timings, totals = done.timings, self.totals[index]
+            seconds = done.timings.by_phase(job.assigned_at - job.queued_at)
+            worker.jobs_done += 1
+            totals.jobs_done += 1
+            totals.seconds = tuple(map(operator.add, totals.seconds, seconds))
+            self._paces[index].jobs.append(job)
+            if self._observer:
+                self._observer(worker.role.name, seconds)
+            scheduler.complete(task, worker, done.chunks)
+        else:
+            self._outbox += [(worker.peer, wire.Drop(each.ticket)) for each in done.chunks if each.data is None]
+        scheduler.dispatch(self._placements[index])
+
+    def on_ended(self, worker: Worker, ended: wire.Ended) -> None:
+        if job := worker.jobs.get(ended.job):
+            if job.task and ended.retry != "crashed" and ended.failure and ended.failure.kind == "handler":
+                self._health.on_failure(worker)
+            self._end(job, ended)
+        self._scheduler.dispatch(self._placements[worker.role.index])
+
+    def on_checked(self, worker: Worker, checked: wire.Checked) -> None:
+        if request := worker.staged.get(checked.ticket):
+            output = request.outputs[worker.role.index]
+            assert output
+            suspect, output.suspect = output.suspect, None
+            if not checked.intact:
+                self._lose_copy(request, worker)
+            elif suspect:
+                self._health.strike(suspect)
+
+    def on_bad_result(self, request: Request, maker: Worker, violation: Violation) -> None:
+        task = request.tasks[-1]
+        violation.request_id, violation.worker, violation.peer = request.id, "controller", maker.name
+        self._health.record(violation)
+        self._health.strike(maker)
+        task.charges += 1
+        if task.charges >= request.max_attempts:
+            failure = Failure("failed", str(violation), "corrupt", task.role.name, maker.name)
+            self._scheduler.finish(request, failure)
+        else:
+            self.totals[-1].retries["corrupt"] += 1
+            self._scheduler.run_again(task)
+
+    def on_worker_gone(self, worker: Worker, reason: str, excused: bool) -> None:
+        """Call once the worker is out of rotation."""
+        failure = Failure("failed", f"worker {worker.name} {reason}", kind="worker_lost")
+        running = sum(job.started_at is not None and job.task is not None for job in worker.jobs.values())
+        for job in reversed(list(worker.jobs.values())):
+            if job.task:  # word that it started may have died with the worker
+                job.task.request.attempts[worker.role.index] = job.attempt
+            suspected = job.started_at is not None and not excused
+            self._end(job, wire.Ended(job.id, "crashed" if suspected else "free", failure, open_jobs=running))
+        while worker.staged:
+            self._lose_copy(next(iter(worker.staged.values())), worker)
+
+    def _end(self, job: Assignment, ended: wire.Ended) -> None:
+        failure, retry, worker = ended.failure or _HANDED_BACK, ended.retry, job.worker
+        task = self._scheduler.close(job, "returned" if retry == "returned" else failure.kind)
+        if task is None:
+            return
+        request, role, placement = task.request, task.role.name, self._placements[task.role.index]
+        if retry == "crashed" and ended.open_jobs > 1:
+            # Any of them may be the killer. None is charged until halving has left it alone.
+            task.group_limit = max(min(task.group_limit or ended.open_jobs, ended.open_jobs) // 2, 1)
+        elif retry in ("crashed", "charged"):
+            task.charges += 1
+            task.avoid += (worker,)
+        if ended.output_bytes:
+            task.output_bytes = ended.output_bytes
+            task.output_bytes, retry = (0, retry) if placement.too_small(task) else (ended.output_bytes, "free")
+        if failure.kind == "corrupt" and ended.maker - 1 == CLIENT and _input_is_damaged(request):
+            request.abandoned = True  # only the client has a good copy; naming no worker asks it for that
+            self._scheduler.finish(request, replace(failure, role=role))
+            return
+        if failure.kind == "corrupt" or retry == "input_lost":
+            self._doubt_input(task, job, ended)
+        if retry == "no" or task.charges >= request.max_attempts:
+            self._scheduler.finish(request, replace(failure, role=role, worker=worker.name))
+            return
+        if retry != "returned":
+            self.totals[task.role.index].retries[failure.kind] += 1
+            log.info("retrying role %s: %s", role, failure.message, extra=about(request.id))
+        other = job.recalled_for if retry == "returned" and job.recalled_for is not worker else None
+        suits = other and other.rank and fits(task, other) and may_join(task, other)
+        self._scheduler.run_again(task, other if suits else None)
+
+    def _doubt_input(self, task: Task, job: Assignment, ended: wire.Ended) -> None:
+        """A bad copy that cannot be compared is blamed on the receiver of a push, or else on its maker."""
+        source = ended.maker - 1
+        output = task.request.outputs[source] if source in task.role.sources else None
+        if output and output.holder and ended.retry != "input_lost":
+            output.suspect = job.worker
+        elif output:
+            if ended.retry != "input_lost":
+                self._health.strike(job.worker if job.path in wire.PUSHED else output.maker or job.worker)
+            if source != CLIENT:
+                self._scheduler.drop_copy(output)
+
+    def _lose_copy(self, request: Request, holder: Worker) -> None:
+        waiting = request.current.role.index
+        if self._scheduler.lose_copy(request, holder.role.index):
+            self.totals[waiting].retries["start_over"] += 1
+            log.info("starting over: a staged payload was lost", extra=about(request.id))
+
+
+def _input_is_damaged(request: Request) -> bool:
+    output = request.outputs[CLIENT]
+    assert output
+    data = request.held_input.memory if request.held_input else output.chunks[0].data or b""
+    return check_whole(output.chunks[0].seal, data, request.token, 0) is not None

@@ -1,0 +1,156 @@
+"""One role's queue and workers: which task goes to which worker next."""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+
+from disagg_transfer.controller.tasks import Assignment, Task
+from disagg_transfer.controller.workers import Worker
+from disagg_transfer.limits import BACKLOG_BYTES, PREFETCHED_JOBS
+
+UNREAD_BYTES = BACKLOG_BYTES // 2  # at the whole of it, a worker would count as not reading
+FAILURES_IN_A_ROW = 3  # from then on a worker gets one job at a time
+_MAY_RETURN_FOR_S = 60.0
+
+
+def has_room(worker: Worker) -> bool:
+    if worker.held_flushes or worker.isolating or worker.unread_bytes >= UNREAD_BYTES:
+        return False
+    places = worker.registration.concurrency + PREFETCHED_JOBS + worker.lookahead
+    return len(worker.jobs) + worker.report.stale_jobs < (places if worker.failures < FAILURES_IN_A_ROW else 1)
+
+
+def fits(task: Task, worker: Worker) -> bool:
+    limits = worker.registration
+    return task.input_bytes <= limits.largest_input_bytes and task.output_bytes <= limits.largest_output_bytes
+
+
+def may_join(task: Task, worker: Worker) -> bool:
+    """Suspects of a crash share a worker only in small groups. Other jobs run beside them freely."""
+    if task.group_limit <= 1:
+        return not (task.group_limit and worker.load)
+    limits = [job.task.group_limit for job in worker.jobs.values() if job.task and job.task.group_limit]
+    return len(limits) < min([task.group_limit, *limits])
+
+
+def _taken_bytes(worker: Worker) -> int:
+    return worker.input_bytes + worker.report.usage.kept_bytes - worker.registration.receive_pool_bytes
+
+
+# The lowest score wins, and of equals the one that was picked longest ago.
+_SCORES: dict[str, Callable[[Worker], int]] = {
+    "shortest_queue": lambda worker: len(worker.jobs) + worker.report.stale_jobs,
+    "round_robin": lambda worker: 0,
+    "max_free_bytes": _taken_bytes,
+}
+
+
+class Placement:
+    def __init__(self, policy: str) -> None:
+        self.workers: dict[Worker, None] = {}
+        self.queue: OrderedDict[Task, None] = OrderedDict()
+        # Tasks that no worker with room has suited, by what they need, so that they hold up no others.
+        self.lanes: dict[Hashable, dict[Task, None]] = {}
+        self.unstarted: dict[Assignment, None] = {}  # at the workers, and still wanted
+        self.places = 0  # how many jobs can run at once
+        self.uses_draining = False  # the whole pipeline is closing, so no other worker will come
+        self._score = _SCORES[policy]
+        self._with_room: list[tuple[int, int, Worker]] = []
+        self._known: dict[str, Worker] = {}  # with those that have been lost lately
+        self._picks = 0
+
+    @property
+    def queued(self) -> list[Task]:
+        return [*(task for lane in self.lanes.values() for task in lane), *self.queue]
+
+    def add_worker(self, worker: Worker) -> None:
+        self._picks += 1
+        worker.picked, self.workers[worker], self._known[worker.name] = -self._picks, None, worker
+
+    def remove_worker(self, worker: Worker, now: float) -> None:
+        del self.workers[worker]
+        worker.in_rotation = False
+        self.rank(worker)
+        self.review_rotation(now)
+
+    def forget_lost(self, now: float) -> None:
+        if len(self._known) > len(self.workers):
+            for worker in list(self._known.values()):
+                if worker.gone_at is not None and (worker.dismissed or now > worker.gone_at + _MAY_RETURN_FOR_S):
+                    del self._known[worker.name]
+
+    def too_small(self, task: Task) -> list[Worker]:
+        """The role's workers, if none is large enough for the task. One that is restarting counts."""
+        known = self._known.values()
+        return [] if not self.workers or any(fits(task, worker) for worker in known) else list(known)
+
+    def review_rotation(self, now: float) -> None:
+        """Unhealthy workers get no work, unless the role has no other kind."""
+        able = [worker for worker in self.workers if self._is_able(worker)]
+        healthy = [each for each in able if each.report.state != "unhealthy" and each.benched_until <= now]
+        chosen = set(healthy or able)
+        self.places = sum(worker.registration.concurrency for worker in chosen)
+        for worker in self.workers:
+            if worker.in_rotation != (worker in chosen):
+                worker.in_rotation = worker in chosen
+                self.rank(worker)
+
+    def rank(self, worker: Worker) -> None:
+        """Call after any change to a worker's load or state."""
+        if worker.rank is not None:
+            del self._with_room[bisect_left(self._with_room, worker.rank)]
+            worker.rank = None
+        if worker.in_rotation and has_room(worker):
+            worker.rank = (self._score(worker), worker.picked, worker)
+            insort(self._with_room, worker.rank)
+
+    def remove(self, task: Task) -> None:
+        self.queue.pop(task, None)
+        for needs, lane in list(self.lanes.items()):
+            lane.pop(task, None)
+            if not lane:
+                del self.lanes[needs]
+
+    def next_pair(self) -> tuple[Task, Worker] | None:
+        """The caller must `rank` the worker before it asks again."""
+        if not self._with_room:
+            return None
+        emptying = None  # for a task that must run alone
+        for lane in self.lanes.values():
+            task = next(iter(lane))
+            if worker := self._choose(task, emptying):
+                self.remove(task)
+                return task, worker
+            if task.group_limit == 1 and not emptying:
+                emptying = min(self._candidates(task), key=lambda worker: worker.load, default=None)
+        while self.queue:
+            task = self.queue.popitem(last=False)[0]
+            if worker := self._choose(task, emptying):
+                return task, worker
+            needs = task.avoid, task.group_limit, tuple(fits(task, worker) for worker in self.workers)
+            self.lanes.setdefault(needs, {})[task] = None
+            if task.group_limit == 1 and not emptying:
+                emptying = min(self._candidates(task), key=lambda worker: worker.load, default=None)
+        return None
+
+    def _choose(self, task: Task, emptying: Worker | None) -> Worker | None:
+        wanted = self._candidates(task) if task.avoid else self.workers
+        is_plain = not (task.input_bytes or task.output_bytes or task.group_limit)
+        for _, _, worker in self._with_room:
+            if worker is emptying or worker not in wanted:
+                continue
+            if is_plain or (fits(task, worker) and may_join(task, worker)):
+                self._picks += 1
+                worker.picked = self._picks
+                return worker
+        return None
+
+    def _candidates(self, task: Task) -> list[Worker]:
+        """A retry goes to another worker if there is one."""
+        able = [worker for worker in self.workers if worker.in_rotation and fits(task, worker)]
+        return [worker for worker in able if worker not in task.avoid] or able
+
+    def _is_able(self, worker: Worker) -> bool:
+        report = worker.report
+        lends_a_hand = self.uses_draining and report.state == "draining" and report.attended
+        return not worker.dismissed and (report.state in ("ready", "unhealthy") or lends_a_hand)

@@ -1,0 +1,28 @@
+"""What is fixed about a daemon from its start."""
+
+from dataclasses import dataclass
+
+from disagg_transfer.config import Config, RoleConfig
+from disagg_transfer.limits import MIB
+from disagg_transfer.wire.common import Origin
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    config: Config
+    role: RoleConfig
+    origin: Origin
+    pid: int
+    transport: str
+    send_segment: int
+    receive_segment: int
+    network: str = ""
+    in_place_bytes: int = MIB + MIB // 2  # less than this is hashed or copied sooner than a thread wakes
+
+    @property
+    def concurrency(self) -> int:
+        return 1 if self.role.handler else self.role.concurrency
+
+    @property
+    def shares_memory(self) -> bool:
+        return self.config.transfer.same_host and self.role.pool_device == "cpu"

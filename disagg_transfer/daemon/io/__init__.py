@@ -1,0 +1,1 @@
+"""All of the daemon that touches the system: sockets, threads and the runners' processes."""

@@ -1,0 +1,208 @@
+"""Carries out the core's commands on segments and on Mooncake, with threads for the slow work."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from disagg_transfer.canary.checksums import block_checksums, block_count
+from disagg_transfer.daemon import commands
+from disagg_transfer.engine import Engine, PushError
+from disagg_transfer.errors import ConfigError
+from disagg_transfer.pool.device_segment import DeviceSegment
+from disagg_transfer.pool.segment import HostSegment, Segment
+from disagg_transfer.wire.local import Shared
+from disagg_transfer.wire.peer import Outcome
+
+log = logging.getLogger(__name__)
+
+_HASH_THREADS = min(4, len(os.sched_getaffinity(0)))
+_STUCK_WRITES = 64  # writes to lost peers that may be timing out beside the healthy ones
+
+
+class Executor:
+    def __init__(
+        self, engine: Engine, max_sends: int, complete: Callable[[int, object], None]
+    ) -> None:
+        self._engine, self._complete = engine, complete
+        self._loop = asyncio.get_running_loop()
+        self.segments: dict[int, Segment] = {}
+        self._loans: dict[int, int] = {}  # by borrowed segment: a descriptor of the link to its lender
+        self._writers = ThreadPoolExecutor(max_sends + _STUCK_WRITES, "push")
+        self._hashers = ThreadPoolExecutor(4 * _HASH_THREADS, "hash")
+        self._mappers = ThreadPoolExecutor(4, "map")
+
+    def open_pool(self, segment: int, name: str, size: int, device: str) -> int:
+        """Blocks. Returns the pool's address for Mooncake."""
+        if device == "cpu":
+            return self._open_host(segment, name, size)
+        self.segments[segment] = memory = DeviceSegment(name, size)
+        self._engine.add_foreign(memory.address, size)
+        return memory.address
+
+    def describe(self, shared: Shared) -> list[int]:
+        """Completes a Shared message, and returns the descriptors that go with it."""
+        if isinstance(memory := self.segments[shared.segment], DeviceSegment):
+            shared.device_handle = memory.handle
+            return []
+        descriptors = [self._host(shared.segment).descriptor]
+        if shared.segment in self._loans:
+            descriptors.append(self._loans[shared.segment])
+        shared.descriptors = len(descriptors)
+        return descriptors
+
+    def add_borrowed(self, shared: Shared, descriptor: int, link_descriptor: int) -> None:
+        self.segments[shared.segment] = HostSegment(descriptor, shared.size)
+        self._loans[shared.segment] = os.dup(link_descriptor)
+
+    def unmap(self, command: commands.Unmap) -> None:
+        os.close(self._loans.pop(command.segment))
+        segment = self._host(command.segment)
+        del self.segments[command.segment]
+        self._mappers.submit(segment.close)  # unmapping gigabytes takes a while
+
+    def hash(self, command: commands.Hash) -> None:
+        if command.sampled:
+            self.work(command)
+            return
+        blocks = block_count(command.span.size)
+        step = -(-blocks // _HASH_THREADS)
+        shares = [range(first, min(first + step, blocks)) for first in range(0, blocks, step)]
+        unhashed = [self._hashers.submit(block_checksums, command.span, share) for share in shares]
+        futures = unhashed.copy()
+
+        def hashed(future: Future[bytes]) -> None:
+            unhashed.remove(future)
+            if not unhashed:
+                self._complete(command.id, b"".join(future.result() for future in futures))
+
+        for future in futures:
+            self._when_done(future, hashed)
+
+    def work(self, command: commands.Hash | commands.Clear | commands.Copy) -> None:
+        self._run(self._hashers, command, command.run)
+
+    def start_engine_now(self) -> str:
+        """Blocks, or raises. Returns the session."""
+        session = self._listen()
+        self._engine.publish()
+        return session
+
+    def start_engine(self, command: commands.StartEngine) -> None:
+        def publish() -> tuple[str, str]:
+            try:
+                self._engine.publish()
+            except ConfigError as error:
+                return failed(error)
+            return session, ""
+
+        def failed(error: ConfigError) -> tuple[str, str]:
+            log.error("%s", error)
+            return "", str(error)
+
+        try:
+            session = self._listen()
+        except ConfigError as error:
+            self._complete(command.id, failed(error))
+        else:
+            self._run(self._mappers, command, publish)
+
+    def change_access(self, change: commands.Access) -> None:
+        match change:
+            case commands.Expose(address, size):
+                self._engine.expose(address, size)
+            case commands.Conceal(address):
+                self._engine.conceal(address)
+            case commands.Admit(hosts):
+                self._engine.admit(hosts)
+
+    def write(self, command: commands.Write) -> None:
+        def push() -> tuple[Outcome, str]:
+            try:
+                self._engine.write(command.destination.session, command.destination.start_id, command.ranges)
+            except PushError as error:
+                return "failed" if error.started else "not_started", str(error)
+            return "written", ""
+
+        self._run(self._writers, command, push)
+
+    def open_segment(self, command: commands.OpenSegment) -> None:
+        self._run(
+            self._mappers,
+            command,
+            _or_reason,
+            self._open_host,
+            command.segment,
+            "overflow",
+            command.size)
+
+    def close_segment(self, command: commands.CloseSegment) -> None:
+        segment = self._host(command.segment)
+        del self.segments[command.segment]
+
+        def close() -> None:
+            self._engine.close_window(command.window, fence=command.fence)
+            segment.close()
+
+        self._run(self._mappers, command, close)
+
+    def open_window(self, command: commands.OpenWindow) -> None:
+        segment = self._host(command.segment)
+        self._run(
+            self._mappers,
+            command,
+            _or_reason,
+            self._engine.open_window,
+            segment.descriptor,
+            segment.size)
+
+    def retire_window(self, command: commands.RetireWindow) -> None:
+        self._run(self._mappers, command, lambda: self._engine.close_window(command.window, fence=True))
+
+    def close(self) -> None:
+        self._complete = lambda command, result: None
+        self._mappers.shutdown(cancel_futures=True)
+        self._engine.close()
+        for threads in (self._writers, self._hashers):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _listen(self) -> str:
+        session = self._engine.listen()
+        log.info("Mooncake listens at %s, over %s", session, self._engine.transport)
+        return session
+
+    def _open_host(self, segment: int, name: str, size: int) -> int:
+        memory = HostSegment.create(name, size)
+        try:
+            window = self._engine.open_window(memory.descriptor, size)
+        except ConfigError:
+            memory.close()
+            raise
+        self.segments[segment] = memory
+        return window
+
+    def _host(self, segment: int) -> HostSegment:
+        memory = self.segments[segment]
+        assert isinstance(memory, HostSegment)
+        return memory
+
+    def _run(
+        self, threads: ThreadPoolExecutor, command: commands.Command, work: Callable[..., object], *arguments: Any
+    ) -> None:
+        self._when_done(threads.submit(work, *arguments), lambda future: self._complete(command.id, future.result()))
+
+    def _when_done(self, future: Future[Any], then: Callable[[Future[Any]], None]) -> None:
+        def finished(future: Future[Any]) -> None:
+            if not future.cancelled() and not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(then, future)
+
+        future.add_done_callback(finished)
+
+
+def _or_reason(open_something: Callable[..., int], *arguments: Any) -> int | str:
+    try:
+        return open_something(*arguments)
+    except (ConfigError, OSError) as error:
+        return str(error)

@@ -1,0 +1,124 @@
+"""Decides what the runners' next `take` returns: jobs that are ready, a flush, or nothing."""
+
+from disagg_transfer.basics import Clock, Entity
+from disagg_transfer.daemon.identity import Identity
+from disagg_transfer.daemon.jobs.ranks import RANK_GRACE_S, OpenTake, Ranks
+from disagg_transfer.daemon.jobs.states import JobRecord
+from disagg_transfer.daemon.outbox import Outbox
+from disagg_transfer.daemon.transfer.inbound import Inbound
+from disagg_transfer.limits import PREFETCHED_JOBS
+from disagg_transfer.wire.common import Failure
+from disagg_transfer.wire.local import Batch, Flushed
+from disagg_transfer.wire.worker import FlushRunners, Settled
+
+
+class _Flush(Entity):
+    """Waits in line with the jobs: those before it end first, and those after it wait."""
+
+    id: int
+    unended: set[int] = set()  # links
+    failure: Failure | None = None
+    deadline: float = 0.0  # once it has begun
+    due_at: float | None = None  # since when it has waited only for a `take`
+
+
+class Batches:
+    def __init__(self, me: Identity, ranks: Ranks, inbound: Inbound, clock: Clock, outbox: Outbox) -> None:
+        self._role, self._concurrency, self._flush_s = me.role, me.concurrency, me.config.controller.request_timeout_s
+        self._ranks, self._inbound, self._clock, self._outbox = ranks, inbound, clock, outbox
+        self.line: dict[JobRecord | _Flush, None] = {}
+        self.open: dict[int, JobRecord] = {}
+        self.flush: _Flush | None = None
+        self.wake_at: float | None = None
+
+    def on_flush_runners(self, message: FlushRunners) -> None:
+        if self._ranks.ready:
+            self.line[_Flush(message.id)] = None
+        else:
+            self._outbox.tell_controller(Settled(message.id))  # new runners have nothing to flush
+
+    def on_flushed(self, link: int, message: Flushed) -> None:
+        if flush := self.flush:
+            flush.unended.discard(link)
+            if message.failure and not flush.failure:  # the others may be waiting for it in a collective
+                flush.failure, flush.deadline = message.failure, self._clock.now + RANK_GRACE_S
+            if not flush.unended:
+                self.flush = None
+                self._outbox.tell_controller(Settled(flush.id, flush.failure))
+
+    def on_runners_lost(self, failure: Failure) -> None:
+        if self.flush:
+            self._outbox.tell_controller(Settled(self.flush.id, self.flush.failure or failure))
+            self.flush = None
+        for flush in [entry for entry in self.line if isinstance(entry, _Flush)]:
+            del self.line[flush]
+            self._outbox.tell_controller(Settled(flush.id))
+
+    def next_jobs(self) -> list[JobRecord]:
+        """Call after every event, and hand out what it returns. It answers a take that gets no job."""
+        self.wake_at, take, ranks = None, self._ranks.take, self._ranks
+        if self.line and not (self.open or self.flush) and type(next(iter(self.line))) is _Flush:
+            self._settle_flushes_without_take()
+        if take is None or (ranks.count > 1 and self._ranks_must_wait()):
+            return []
+        if self.line and ranks.ready and not self.flush:
+            first = next(iter(self.line))
+            if isinstance(first, _Flush) and not self.open:
+                del self.line[first]
+                self.flush, first.unended = first, set(ranks.by_link)
+                first.deadline = self._clock.now + self._flush_s + self._role.hang_grace_s
+                ranks.answer_take(Batch(flush=True))
+                return []
+            if jobs := self._first_in_line(take):
+                return jobs if self._all_checked(jobs, take) else []
+        if take.deadline is not None and take.deadline <= self._clock.now:
+            ranks.answer_take(Batch())
+        else:
+            self.wake_at = take.deadline
+        return []
+
+    def _settle_flushes_without_take(self) -> None:
+        """A runner that only sends and receives never calls it."""
+        now, grace_s = self._clock.now, self._role.hang_grace_s
+        while isinstance(flush := next(iter(self.line), None), _Flush):
+            failure = None
+            if any(rank.flushes for rank in self._ranks.by_link.values()):
+                flush.due_at = now if flush.due_at is None else flush.due_at
+                if now <= flush.due_at + grace_s:
+                    return
+                reason = f"its runner did not call `take`, where `on_flush` runs, within {grace_s:g} s"
+                failure = Failure("failed", reason, kind="handler")
+            del self.line[flush]
+            self._outbox.tell_controller(Settled(flush.id, failure))
+
+    def _ranks_must_wait(self) -> bool:
+        """A rank that raised must not enter the next job's collectives while others are in this one's."""
+        return self._ranks.breaking_up or self._ranks.one_is_far_ahead or any(job.verdict for job in self.open.values())
+
+    def _first_in_line(self, take: OpenTake) -> list[JobRecord]:
+        room = min(take.max_jobs, self._concurrency - len(self.open))
+        if room and len(self.line) > 1 + PREFETCHED_JOBS and self._goes_in_a_row():
+            room = take.max_jobs
+        jobs: list[JobRecord] = []
+        for entry in self.line:
+            if len(jobs) >= room or isinstance(entry, _Flush):
+                break
+            jobs.append(entry)
+        return jobs
+
+    def _goes_in_a_row(self) -> bool:
+        """A handler's runner gets the jobs that were sent ahead in one batch, and runs them in order."""
+        quick = (isinstance(entry, JobRecord) and entry.timings.path == "inline" for entry in self.line)
+        return bool(self._role.handler) and self._ranks.count == 1 and all(quick)
+
+    def _all_checked(self, jobs: list[JobRecord], take: OpenTake) -> bool:
+        """Checks again the inputs that have waited a while."""
+        checked = True
+        for job in jobs:
+            for arrival in job.arrivals:
+                if arrival.slots and job.checked_for is not take and not self._inbound.is_fresh(arrival):
+                    self._inbound.check_again(arrival)
+                checked &= not arrival.checking
+            if not checked:
+                job.checked_for = take
+        return checked

@@ -1,0 +1,284 @@
+"""A job's life at a worker, from Assign to the one Done or Ended that answers it."""
+
+import logging
+from collections import deque
+
+from disagg_transfer.basics import Clock
+from disagg_transfer.canary.seal import chained
+from disagg_transfer.daemon.commands import ReplaceRunners
+from disagg_transfer.daemon.identity import Identity
+from disagg_transfer.daemon.jobs.batches import Batches
+from disagg_transfer.daemon.jobs.ranks import RANK_GRACE_S, Ranks
+from disagg_transfer.daemon.jobs.reservations import Reservations
+from disagg_transfer.daemon.jobs.states import JobRecord
+from disagg_transfer.daemon.memory.checks import Checks
+from disagg_transfer.daemon.memory.leases import Leases
+from disagg_transfer.daemon.memory.slots import drop, hold
+from disagg_transfer.daemon.outbox import Outbox
+from disagg_transfer.daemon.transfer.inbound import Arrival, Inbound
+from disagg_transfer.daemon.transfer.outputs import Outputs
+from disagg_transfer.errors import ProtocolError
+from disagg_transfer.logs import about
+from disagg_transfer.wire import local
+from disagg_transfer.wire.common import Failure, PhaseObserver, Seal, Timings
+from disagg_transfer.wire.worker import Abort, Arrived, Assign, Done, Emitted, Ended, Recall, Retry, Started
+
+log = logging.getLogger(__name__)
+
+_ABORT_GRACE_S = 1.0  # for the controller to abort a job whose deadline has passed
+_NOT_HANDED_OUT = ("arriving", "ready")
+
+
+class Jobs:
+    def __init__(
+        self,
+        me: Identity,
+        ranks: Ranks,
+        batches: Batches,
+        reservations: Reservations,
+        inbound: Inbound,
+        outputs: Outputs,
+        leases: Leases,
+        checks: Checks,
+        clock: Clock,
+        outbox: Outbox,
+        observer: PhaseObserver | None,
+    ) -> None:
+        self._role, self._concurrency, self._maker = me.role, me.concurrency, me.config.roles.index(me.role) + 1
+        self._ranks, self._batches, self._reservations, self._inbound = ranks, batches, reservations, inbound
+        self._outputs, self._leases, self._checks = outputs, leases, checks
+        self._clock, self._outbox, self._observer = clock, outbox, observer
+        self.by_id: dict[int, JobRecord] = {}
+        self.open = batches.open
+        self.row: deque[JobRecord] = deque()
+        self.stale_count = self.done_count = 0
+
+    def on_assign(self, assign: Assign) -> None:
+        if not self._ranks.ready:
+            for input in assign.inputs:
+                self._inbound.decline(input)
+            self._outbox.tell_controller(Ended(assign.job))
+            return
+        now = self._clock.now
+        job = self.by_id[assign.job] = JobRecord(assign.job, assign, now, now + assign.timeout_s, Timings())
+        for input in assign.inputs:
+            arrival = Arrival(job, assign.token, input, request_id=assign.request_id, seal=input.payload.seal)
+            job.arrivals.append(arrival)
+            self._inbound.start(arrival)
+
+    def on_arrived(self, job: JobRecord, arrival: Arrival) -> None:
+        if arrival.failure and job.state in _NOT_HANDED_OUT:
+            self._end(job, Ended(job.id, *arrival.failure, maker=arrival.input.maker))
+        elif job.state == "arriving":
+            path = "inline"
+            for each in job.arrivals:
+                if not each.ready:
+                    return
+                path = each.path if each.slots else path
+            job.move("ready")
+            job.ready_at, self._batches.line[job] = self._clock.now, None
+            job.timings.path, job.timings.transfer_s = path, job.ready_at - job.assigned_at
+            if path != "inline":
+                self._outbox.tell_controller(Arrived(job.id, path))
+
+    def hand_out(self, jobs: list[JobRecord]) -> None:
+        offers, links = [], self._ranks.by_link
+        for job in jobs:
+            del self._batches.line[job]
+            job.unended, inputs, assign = set(range(self._ranks.count)), [], job.assign
+            for arrival in job.arrivals:
+                inputs.append(lease := self._leases.to_read(arrival.slots, arrival.input.payload.data, links))
+                if lease.id:
+                    job.leases.append(lease.id)
+                self._inbound.close(arrival)
+            job.arrivals = []
+            offers.append(local.JobOffer(job.id, assign.request_id, assign.attempt, inputs, job.deadline, assign.params))
+            if len(self.open) < self._concurrency:
+                self._open(job)
+            else:
+                job.move("in_row")
+                self.row.append(job)
+        self._ranks.answer_take(local.Batch(offers))
+
+    def on_abort(self, abort: Abort) -> None:
+        if job := self.by_id.get(abort.job):
+            self._cancel(job)
+
+    def on_recall(self, recall: Recall) -> None:
+        job = self.by_id.get(recall.job)
+        if job and job.state in (*_NOT_HANDED_OUT, "in_row") and not job.stale:
+            self._outbox.tell_controller(Ended(job.id, "returned"))
+            self._disown(job)
+
+    def on_controller_lost(self) -> None:
+        for job in reversed(list(self.by_id.values())):
+            self._disown(job)
+
+    def on_emit(self, link: int, emit: local.Emit) -> None:
+        job = self.open.get(emit.job)
+        if job and job.cancelled_at is None and self._ranks.by_link[link].number == 0:
+            self._outbox.tell_controller(Emitted(emit.job, emit.value))
+
+    def on_finish(self, link: int, finish: local.Finish) -> None:
+        job, rank = self.open.get(finish.job), self._ranks.by_link[link].number
+        if job is None or rank not in job.unended:
+            return
+        if rank == 0 and not job.doomed:
+            output, timings = finish.output, job.timings
+            if output is None or (output.data is None) != bool(output.leases):
+                raise ProtocolError("rank 0 finished a job without an output")
+            if output.leases:
+                job.output_slots = hold(self._leases.written(link, output.leases))
+            job.output, timings.load_s = output, finish.load_s
+            timings.compute_s, timings.stage_s = finish.compute_s, finish.stage_s
+        if self._ranks.count > 1:
+            self._reservations.add_pieces(job, rank, b"")
+        self._rank_ended(job, rank)
+
+    def on_fail(self, link: int, fail: local.Fail) -> None:
+        job, rank = self.open.get(fail.job), self._ranks.by_link[link].number
+        if fail.broken:
+            self.lose_runners(f"its CUDA context broke: {fail.failure.message}", cause=fail.failure)
+        elif job and rank in job.unended:
+            if job.verdict is None and not (job.cancelled_at is not None and fail.failure.error == "cancelled"):
+                job.verdict, job.verdict_at = ("charged" if fail.retry else "no", fail.failure), self._clock.now
+                self._reservations.deny(job)
+                self._ranks.tell_all(local.Cancelled(fail.job))
+            self._rank_ended(job, rank)
+
+    def on_sealed(self, job: JobRecord, seal: Seal | None) -> None:
+        assert job.output
+        if job.cancelled_at is not None:
+            self._end(job, Ended(job.id))
+            return
+        chunk = self._outputs.stage(job.output_slots, job.output.data, seal, job.assign.request_id)
+        self.done_count += 1
+        if self._observer:
+            self._observer(self._role.name, job.timings.by_phase())
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("done: %s", job.timings, extra=about(job.assign.request_id))
+        self._end(job, Done(job.id, [chunk], job.timings))
+
+    def on_runner_left(self, link: int, how: str) -> None:
+        """A rank that has done its share lets the others finish theirs."""
+        rank = self._ranks.by_link[link]
+        if not self.open or any(rank.number in job.unended for job in self.open.values()):
+            self.lose_runners(f"the runner of rank {rank.number} (pid {rank.pid}) {how}")
+        else:
+            self._ranks.break_up()
+            self._cancel_those_not_handed_out()
+
+    def lose_runners(self, reason: str, *, blame: bool = True, cause: Failure | None = None) -> None:
+        """Dismisses every rank, since the others may be waiting for the lost one in a collective."""
+        log.warning("%s", reason)
+        failure = Failure("failed", reason, kind="worker_lost")
+        if cause:
+            failure.error_type, failure.traceback = cause.error_type, cause.traceback
+        lost: tuple[Retry, Failure] = "crashed" if blame else "free", failure
+        # Another rank's error may be only the echo of this loss, from a collective that it broke.
+        verdicts_stand, open_jobs = not blame or self._ranks.breaking_up, len(self.open)
+        self._ranks.dismiss(reason)
+        self._batches.on_runners_lost(failure)
+        self._cancel_those_not_handed_out()
+        while self.row:
+            job = self.row.pop()
+            self._end(job, Ended(job.id, "returned"))
+        for job in reversed(list(self.open.values())):
+            self._close(job)
+            self._end(job, Ended(job.id, *(job.verdict if job.verdict and verdicts_stand else lost), open_jobs=open_jobs))
+        if self._role.handler:
+            self._outbox.commands.append(ReplaceRunners())
+
+    def tick(self) -> None:
+        now, grace_s = self._clock.now, self._role.hang_grace_s
+        for job in list(self.by_id.values()):
+            if now > job.deadline + _ABORT_GRACE_S:
+                self._cancel(job)
+        if (flush := self._batches.flush) and now > flush.deadline:
+            self.lose_runners("a runner did not end a flush in time", blame=False)
+        for job in list(self.open.values()):
+            request = f"request {job.assign.request_id!r}"
+            unwanted_at = job.deadline if job.cancelled_at is None else min(job.deadline, job.cancelled_at)
+            if job.state != "open":
+                return  # the runners have been lost
+            if now > unwanted_at + grace_s and self._ranks.have_taken_since(unwanted_at):
+                log.warning("a runner has moved on without ending its job for %s, which is over", request)
+                self._cancel(job)
+                for rank in list(job.unended):
+                    self._rank_ended(job, rank)
+            elif now > job.deadline + grace_s:
+                self.lose_runners(f"a runner was still busy {grace_s:g} s past the deadline of {request}", blame=False)
+            elif job.verdict and now > job.verdict_at + RANK_GRACE_S:
+                self.lose_runners(f"one rank failed {request}, and the others did not end it", blame=False)
+
+    def _open(self, job: JobRecord) -> None:
+        job.move("open")
+        self.open[job.id], job.timings.wait_s = job, self._clock.now - job.ready_at
+        job.deadline = max(job.deadline, self._clock.now)  # one that expired in a row gets its grace too
+        if job.cancelled_at is None:
+            self._outbox.tell_controller(Started(job.id))
+        else:
+            job.cancelled_at = self._clock.now
+
+    def _disown(self, job: JobRecord) -> None:
+        self.stale_count += not job.stale
+        job.stale = True
+        self._cancel(job)
+
+    def _cancel_those_not_handed_out(self) -> None:
+        for job in reversed(list(self.by_id.values())):  # last first, so that none hands its room to the next
+            if job.state in _NOT_HANDED_OUT:
+                self._cancel(job)
+
+    def _cancel(self, job: JobRecord) -> None:
+        if job.cancelled_at is not None:
+            return
+        job.cancelled_at = self._clock.now
+        if job.state in _NOT_HANDED_OUT:
+            self._end(job, Ended(job.id))
+        elif job.state != "sealing":
+            self._ranks.tell_all(local.Cancelled(job.id))
+            self._reservations.deny(job)
+
+    def _rank_ended(self, job: JobRecord, rank: int) -> None:
+        job.unended.remove(rank)
+        if job.unended:
+            return
+        self._close(job)
+        if job.verdict:
+            too_large = job.verdict[1].kind == "transfer" and self._reservations.is_too_large(job)
+            self._end(job, Ended(job.id, *job.verdict, output_bytes=job.output_bytes or 0 if too_large else 0))
+        elif job.cancelled_at is not None or job.output is None:
+            self._end(job, Ended(job.id))
+        else:
+            job.move("sealing")
+            seal = Seal(job.assign.token, self._maker, job.assign.attempt, 0)
+            for input in job.assign.inputs:
+                if input.payload.seal:
+                    seal.previous = chained(seal.previous, input.payload.seal.digest)
+            self._checks.seal(job, job.output, job.output_slots, seal)
+        if self.row:
+            self._open(self.row.popleft())
+        if self._ranks.breaking_up and not self.open:
+            self.lose_runners("another rank has left")
+
+    def _close(self, job: JobRecord) -> None:
+        del self.open[job.id]
+        if job.calls or job.piece_calls or job.waiter:
+            self._reservations.deny(job)
+        for lease in job.leases:
+            self._leases.mark_kept(lease)
+
+    def _end(self, job: JobRecord, answer: Done | Ended) -> None:
+        if job.state == "ready":
+            del self._batches.line[job]
+        job.move("over")
+        del self.by_id[job.id]
+        if job.stale:
+            self.stale_count -= 1
+        else:
+            self._outbox.tell_controller(answer)
+        for arrival in job.arrivals:
+            self._inbound.close(arrival)
+        if job.output_slots:
+            drop(job.output_slots)

@@ -1,0 +1,100 @@
+"""The runners that are attached, one per rank. They come and go as a group, and hear the same things."""
+
+from disagg_transfer.basics import Clock, Entity
+from disagg_transfer.daemon.identity import Identity
+from disagg_transfer.daemon.memory.segments import Segments
+from disagg_transfer.daemon.outbox import Outbox
+from disagg_transfer.wire.common import Message, Refused, version_mismatch
+from disagg_transfer.wire.local import Attach, Attached, Batch, Close, Take
+
+MAX_LEAD_BATCHES = 1024  # how far one rank may run ahead of another
+RANK_GRACE_S = 3.0  # for the other ranks to end a job or flush that one has failed
+
+
+class Rank(Entity):
+    number: int
+    pid: int
+    flushes: bool
+    takes: int = 0
+    taken_at: float = 0.0
+
+
+class OpenTake(Entity):
+    max_jobs: int
+    deadline: float | None
+
+
+class Ranks:
+    def __init__(self, me: Identity, segments: Segments, clock: Clock, outbox: Outbox) -> None:
+        self._me, self._segments, self._clock, self._outbox = me, segments, clock, outbox
+        self.count = me.role.ranks
+        self.by_link: dict[int, Rank] = {}
+        self.take: OpenTake | None = None  # the first rank to ask for a batch asks for all
+        self.breaking_up = False  # one has left; the rest follow once their open jobs have ended
+        self.ready = False  # all are there, and none has left
+        self.closed = False
+        self._batches = 0
+
+    @property
+    def one_is_far_ahead(self) -> bool:
+        slowest = min(rank.takes for rank in self.by_link.values()) if self.ready else 0
+        return self._batches >= slowest + MAX_LEAD_BATCHES
+
+    def have_taken_since(self, time: float) -> bool:
+        """Whether every rank waits in a `take` or has called one since, and so is not hung."""
+        return all(rank.takes > self._batches or rank.taken_at > time for rank in self.by_link.values())
+
+    def on_attach(self, link: int, attach: Attach, pid: int) -> None:
+        me, canary, to_links = self._me, self._me.config.canary, self._outbox.to_links
+        if reason := self._objection(attach):
+            to_links.append((link, Refused(reason)))
+            return
+        checksum = None if canary.mode == "off" else canary.checksum
+        to_links.append((link, Attached(self.count, me.role.device, checksum, me.config.controller.request_timeout_s)))
+        if self.closed:
+            to_links.append((link, Close()))
+            return
+        self.by_link[link] = Rank(attach.rank, pid, attach.flushes)
+        self.ready = len(self.by_link) == self.count
+        self._segments.share(link, me.send_segment, True)
+        self._segments.share(link, me.receive_segment, True)
+        to_links += [(link, Batch())] * self._batches  # ranks that attached earlier may have polled in vain
+
+    def on_take(self, link: int, take: Take) -> None:
+        rank, now = self.by_link[link], self._clock.now
+        rank.takes, rank.taken_at = take.number, now
+        if take.number == self._batches + 1 and (self.take is None or self.count == 1):
+            self.take = OpenTake(take.max_jobs, None if take.timeout_s is None else now + take.timeout_s)
+
+    def answer_take(self, batch: Batch) -> None:
+        self._batches += 1
+        self.take = None
+        self.tell_all(batch)
+
+    def tell_all(self, message: Message) -> None:
+        for link in self.by_link:
+            self._outbox.to_links.append((link, message))
+
+    def forget(self, link: int) -> None:
+        if self.by_link.pop(link, None):
+            self.ready = False
+
+    def break_up(self) -> None:
+        self.breaking_up, self.ready = True, False
+
+    def dismiss(self, reason: str | None) -> None:
+        self.tell_all(Close(reason))
+        self.ready = False
+        self.by_link, self.breaking_up, self._batches, self.take = {}, False, 0, None
+
+    def _objection(self, attach: Attach) -> str | None:
+        worker = self._me.origin.worker
+        if mismatch := version_mismatch("the runner", attach.version, f"worker {worker}"):
+            return mismatch
+        if self.breaking_up:
+            return f"the last ranks of worker {worker} are still finishing their jobs"
+        if attach.rank >= self.count:
+            return f"worker {worker} has no rank {attach.rank}, because its role has ranks = {self.count}"
+        if holder := next((rank for rank in self.by_link.values() if rank.number == attach.rank), None):
+            return f"rank {attach.rank} of worker {worker} is taken by pid {holder.pid}"
+        return None

@@ -1,0 +1,1 @@
+"""Pools, slots and who holds them, and the canary's checks on them."""

@@ -1,0 +1,103 @@
+"""The canary at a daemon: guards around slots, sealing what a runner wrote, and checking against a seal."""
+
+import logging
+
+from disagg_transfer.basics import Clock, Entity
+from disagg_transfer.canary import patterns
+from disagg_transfer.canary.checksums import bytes_read, effort, inline_checksum, is_sampled, matches
+from disagg_transfer.canary.seal import explain_mismatch, signed
+from disagg_transfer.config import CanaryConfig
+from disagg_transfer.daemon.commands import Hash
+from disagg_transfer.daemon.memory.segments import Segments
+from disagg_transfer.daemon.memory.slots import Payload, Slot, drop, hold, total_size
+from disagg_transfer.daemon.outbox import Event, Outbox
+from disagg_transfer.logs import about
+from disagg_transfer.pool.segment import Span
+from disagg_transfer.wire.common import Seal, Violation
+from disagg_transfer.wire.local import Output
+from disagg_transfer.wire.worker import Counters, Violated
+
+log = logging.getLogger(__name__)
+
+
+class Hashing(Entity):
+    owner: object  # a Payload to check, or else whoever waits for the seal
+    seal: Seal
+    held: list[Slot]
+    span: Span
+    since: float
+    arrivals: int  # by then
+
+
+class Checks:
+    def __init__(
+        self, worker: str, canary: CanaryConfig, segments: Segments, counters: Counters, clock: Clock, outbox: Outbox
+    ) -> None:
+        self._worker, self._checksum, self._segments = worker, canary.checksum, segments
+        self._counters, self._clock, self._outbox = counters, clock, outbox
+        self.on, self.raises = canary.mode != "off", canary.mode == "raise"
+        self.hashing: dict[Hashing, None] = {}
+
+    def guard(self, slot: Slot) -> Slot:
+        if self.on:
+            patterns.write_guards(self._segments.mapped[slot.segment], slot.offset, slot.size)
+            slot.guarded = True
+        return slot
+
+    def check_guards(self, slot: Slot) -> Violation | None:
+        if not slot.guarded:
+            return None
+        return patterns.check_guards(self._segments.mapped[slot.segment], slot.offset, slot.size)
+
+    def record(self, violation: Violation | None, request_id: str = "", peer: str = "") -> None:
+        if violation:
+            violation.worker, violation.request_id, violation.peer = self._worker, request_id, peer
+            self._counters.violations += 1
+            log.error("%s", violation, extra=about(request_id))
+            self._outbox.tell_controller(Violated(violation))
+
+    def seal(self, owner: object, output: Output, slots: list[Slot], seal: Seal) -> None:
+        """Fills in a seal that so far says only whose the chunk is. The event has None if the canary is off."""
+        size = total_size(slots) if output.data is None else len(output.data)
+        seal.stamp, seal.sampled = output.stamp, is_sampled(self._checksum, size)
+        if not self.on:
+            self._outbox.post(Event("sealed", owner))
+        elif output.checksums is None and output.data is None:
+            self._hash(owner, seal, slots)
+        else:
+            seal.checksums = inline_checksum(output.data or b"") if output.checksums is None else output.checksums
+            self._outbox.post(Event("sealed", owner, signed(seal, size)))
+
+    def check_inline(self, seal: Seal, data: bytes) -> Violation | None:
+        self._counters.checks += 1
+        self._counters.verified_bytes += len(data)
+        checksums = inline_checksum(data)
+        return None if checksums == seal.checksums else explain_mismatch(seal, Span.of(data), checksums)
+
+    def check(self, payload: Payload) -> None:
+        """Whoever handles the `checked` event resets `checking`."""
+        if payload.seal and not payload.checking:
+            payload.checking = True
+            self._hash(payload, payload.seal, payload.slots)
+
+    def on_hashed(self, hashing: Hashing, checksums: bytes) -> None:
+        del self.hashing[hashing]
+        seal, span = hashing.seal, hashing.span
+        if isinstance(hashing.owner, Payload):
+            intact = matches(checksums, seal.checksums)
+            self._counters.checks += 1
+            self._counters.verified_bytes += bytes_read(span, seal.sampled) if intact else 0
+            violation = None if intact else explain_mismatch(seal, span, checksums)
+            self._outbox.post(Event("checked", hashing.owner, violation))
+        else:
+            seal.checksums = checksums
+            self._outbox.post(Event("sealed", hashing.owner, signed(seal, span.size)))
+        drop(hashing.held)
+
+    def _hash(self, owner: object, seal: Seal, slots: list[Slot]) -> None:
+        segments = self._segments
+        span = segments.span(slots)
+        hashing = Hashing(owner, seal, hold(slots), span, self._clock.now, self._counters.arrivals)
+        self.hashing[hashing] = None
+        size = effort(span, seal.sampled) if segments.in_place_bytes else span.size  # a GPU's is never read here
+        segments.work(Hash(span, seal.sampled), size, Event("hashed", hashing))

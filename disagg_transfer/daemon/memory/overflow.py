@@ -1,0 +1,111 @@
+"""Temporary segments for payloads that their pool cannot hold, all within one budget.
+
+An output must never wait for the budget that inputs hold, since they are freed only when it is staged.
+So outputs go first, inputs that are not alone leave them half, and an output that still cannot fit fails.
+"""
+
+import logging
+
+from disagg_transfer.basics import Entity
+from disagg_transfer.canary.patterns import GUARD_BYTES
+from disagg_transfer.config import RoleConfig
+from disagg_transfer.config.values import format_size
+from disagg_transfer.daemon.commands import CloseSegment, OpenSegment
+from disagg_transfer.daemon.memory.checks import Checks
+from disagg_transfer.daemon.memory.layout import footprint, whole_pages
+from disagg_transfer.daemon.memory.segments import Segments
+from disagg_transfer.daemon.memory.slots import Slot, Waiter, serve
+from disagg_transfer.daemon.outbox import Event, Outbox
+from disagg_transfer.wire.common import Failure
+from disagg_transfer.wire.worker import Counters
+
+log = logging.getLogger(__name__)
+
+
+class Opening(Entity):
+    slot: Slot
+    waiter: Waiter
+
+
+class Overflow:
+    def __init__(
+        self, role: RoleConfig, segments: Segments, checks: Checks, counters: Counters, outbox: Outbox
+    ) -> None:
+        self._role, self._segments, self._checks = role.name, segments, checks
+        self._counters, self._outbox = counters, outbox
+        self.budget_bytes, self.used_bytes = role.overflow_bytes, 0
+        self._outputs_waiting: dict[Waiter, None] = {}
+        self._inputs_waiting: dict[Waiter, None] = {}
+        self._inputs: dict[int, Slot] = {}  # by segment
+        self._warned: set[str] = set()
+
+    def reserve(self, waiter: Waiter, setting: str, pool_bytes: int) -> None:
+        if pool_bytes and setting not in self._warned:
+            self._warned.add(setting)
+            log.warning(
+                "a payload of %s found no room in %s (%s), so it goes through a temporary segment, which is "
+                "slower; raise %s of role %s",
+                *(format_size(waiter.size), setting, format_size(pool_bytes), setting, self._role),
+            )
+        line = self._outputs_waiting if setting == "send_pool" else self._inputs_waiting
+        line[waiter] = None
+        self.serve()
+
+    def cancel(self, waiter: Waiter) -> None:
+        self._outputs_waiting.pop(waiter, None)
+        self._inputs_waiting.pop(waiter, None)
+        self.serve()
+
+    def serve(self) -> None:
+        while line := self._outputs_waiting or self._inputs_waiting:
+            waiter, is_input = next(iter(line)), line is self._inputs_waiting
+            input_bytes = sum(slot.size for slot in self._inputs.values())
+            if not is_input and waiter.size > self.budget_bytes - input_bytes:
+                del line[waiter]
+                serve(waiter, self._crowded_out(waiter.size, input_bytes), self._outbox)
+                continue
+            crowds = is_input and input_bytes + waiter.size > self.budget_bytes // 2
+            if crowds and not all(slot.pins for slot in self._inputs.values()):
+                return
+            if self.used_bytes + waiter.size > self.budget_bytes:
+                return
+            del line[waiter]
+            self._open(waiter, is_input)
+
+    def on_opened(self, opening: Opening, window: int | str) -> None:
+        slot = opening.slot
+        if isinstance(window, int):
+            self._segments.windows[slot.segment] = window
+            serve(opening.waiter, self._checks.guard(slot), self._outbox)
+        else:
+            self._inputs.pop(slot.segment, None)
+            serve(opening.waiter, Failure("overloaded", window), self._outbox)
+            self.on_closed(slot, None)
+
+    def on_closed(self, slot: Slot, _: None) -> None:
+        self.used_bytes -= slot.size
+        self.serve()
+
+    def _crowded_out(self, size: int, input_bytes: int) -> Failure:
+        return Failure(
+            "overloaded",
+            f"an output of {format_size(size)} does not fit beside {format_size(input_bytes)} of inputs in "
+            f"overflow ({format_size(self.budget_bytes)}); raise overflow, or release the inputs first",
+        )
+
+    def _open(self, waiter: Waiter, is_input: bool) -> None:
+        slot = Slot(next(self._outbox.ids), GUARD_BYTES, waiter.size, self._give_back, temporary=True)
+        self.used_bytes += slot.size
+        self._counters.overflows += 1
+        if is_input:
+            self._inputs[slot.segment] = slot
+        size = whole_pages(footprint(slot.size))
+        self._outbox.start(OpenSegment(slot.segment, size), Event("opened", Opening(slot, waiter)))
+
+    def _give_back(self, slot: Slot) -> None:
+        """Closing the window of an unconfirmed push is a fence of its own, so these need no quarantine."""
+        self._checks.record(self._checks.check_guards(slot))
+        self._segments.unshare(slot.segment)
+        self._inputs.pop(slot.segment, None)
+        window = self._segments.windows.pop(slot.segment)
+        self._outbox.start(CloseSegment(slot.segment, window, slot.unconfirmed), Event("closed", slot))

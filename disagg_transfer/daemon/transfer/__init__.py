@@ -1,0 +1,1 @@
+"""Moves chunks between daemons: by push, by loan, or through the controller."""
