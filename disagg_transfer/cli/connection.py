@@ -1,8 +1,8 @@
 """Finds the controller and the key that a command's flags name."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,30 +15,17 @@ if TYPE_CHECKING:
     from disagg_transfer.client.blocking import Client
 
 
-@dataclass(frozen=True)
-class Contact:
-    address: str
-    key_file: Path | None = None
-
-    @classmethod
-    def of(
-        cls, config: Path | None, address: str | None, key_file: Path | None, *, as_service: bool = False
-    ) -> "Contact":
-        """Flags win over the file. Of its two keys, the client's comes first unless `as_service`."""
-        if config is None:
-            return cls(address or ControllerConfig.address, key_file)
-        settings = load_config(config)
-        names = [settings.security.client_key_file, settings.security.key_file]
-        named = [path for name in (names[::-1] if as_service else names) if (path := settings.beside(name))]
-        present = [path for path in named if _exists(path)]
-        return cls(address or settings.controller.address, key_file or next(iter(present + named), None))
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:  # in a folder that is closed to this user
-        return False
+def find_controller(
+    config: Path | None, address: str | None, key_file: Path | None, *, as_service: bool = False
+) -> tuple[str, Path | None]:
+    """Flags win over the file. Of its two keys, the client's comes first unless `as_service`."""
+    if config is None:
+        return address or ControllerConfig.address, key_file
+    settings = load_config(config)
+    names = [settings.security.client_key_file, settings.security.key_file]
+    named = [path for name in (names[::-1] if as_service else names) if (path := settings.beside(name))]
+    present = [path for path in named if os.path.exists(path)]  # Path.exists raises in a closed folder
+    return address or settings.controller.address, key_file or next(iter(present + named), None)
 
 
 @contextmanager
@@ -67,7 +54,7 @@ def connected(
     from disagg_transfer.client.blocking import Client
 
     with errors_as_json(as_json):
-        contact = Contact.of(config, address, key_file, as_service=as_service)
+        address, key_file = find_controller(config, address, key_file, as_service=as_service)
         patience_s = duration("connect-timeout", connect_timeout)
-        with Client(contact.address, contact.key_file, connect_timeout=patience_s) as client:
+        with Client(address, key_file, connect_timeout=patience_s) as client:
             yield client

@@ -1,41 +1,30 @@
-"""`doctor`: can this host run a worker, and can a running pipeline's workers reach each other?"""
+"""`doctor`: its flags and its reports."""
 
-import socket
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-import uvloop
 
-from disagg_transfer.cli.connection import Contact, errors_as_json
-from disagg_transfer.cli.options import (
-    Address,
-    ConnectTimeout,
-    Json,
-    KeyFile,
-    OptionalConfigFile,
-    RdmaDevice,
-    duration,
-)
-from disagg_transfer.cli.terminal import print_json
+from disagg_transfer.cli import options
+from disagg_transfer.cli.connection import errors_as_json, find_controller
+from disagg_transfer.cli.terminal import ProgressBars, print_json, show, table
 from disagg_transfer.config import Config, RoleConfig, load_config
-from disagg_transfer.errors import ConfigError, Unreachable
 from disagg_transfer.logs import printable
-from disagg_transfer.wire.keys import split_address
 
 if TYPE_CHECKING:
-    from disagg_transfer.engine import Finding
+    from disagg_transfer.diagnostics.canary_trials import Verdict
+    from disagg_transfer.engine.finding import Finding
 
 _DEFAULTS = Config((RoleConfig("any"),))
 _MOST_INJECTIONS = 4000  # one kind's share must fit the controller's ring of violations
 
 
 def doctor(
-    config: OptionalConfigFile = None,
+    config: options.OptionalConfigFile = None,
     role: Annotated[
         str | None, typer.Option(envvar="DISAGG_ROLE", help="Check this host for one role's pools only.")
     ] = None,
-    rdma_device: RdmaDevice = None,
+    rdma_device: options.RdmaDevice = None,
     canary: Annotated[
         bool,
         typer.Option("--canary", help="Instead, corrupt data in a built-in pipeline and count the catches."),
@@ -43,58 +32,32 @@ def doctor(
     injections: Annotated[
         int, typer.Option(min=1, max=_MOST_INJECTIONS, help="For --canary: at least this many in all.")
     ] = 1024,
-    address: Address = None,
-    key_file: KeyFile = None,
-    connect_timeout: ConnectTimeout = "2s",
-    as_json: Json = False,
+    address: options.Address = None,
+    key_file: options.KeyFile = None,
+    connect_timeout: options.ConnectTimeout = "2s",
+    as_json: options.Json = False,
 ) -> None:
     """Check this host, and with -c or --address the links between a running pipeline's workers."""
-    from disagg_transfer.cli.canary_report import check_canary
-    from disagg_transfer.cli.checkups import host_findings
+    from disagg_transfer.diagnostics.canary_trials import run_trials
+    from disagg_transfer.diagnostics.doctor import host_findings, pipeline_findings
 
     with errors_as_json(as_json):
         settings = load_config(config) if config else _DEFAULTS
         if canary:
-            raise typer.Exit(0 if check_canary(injections, settings.transfer.transport, as_json) else 1)
+            with ProgressBars() as progress:
+                verdict = run_trials(injections, settings.transfer.transport, progress)
+            _report_trials(verdict, as_json)
+            raise typer.Exit(0 if verdict.ok else 1)
         roles = [settings.role(role)] if role and config else settings.roles
-        findings, skipped = host_findings(settings, roles, rdma_device), None
-        patience_s = duration("connect-timeout", connect_timeout)
+        findings = host_findings(settings, roles, rdma_device)
+        patience_s = options.duration("connect-timeout", connect_timeout)
+        skipped: str | None = "name a running pipeline with -c or --address"
         if config or address:
-            contact = Contact.of(config, address, key_file, as_service=True)
-            try:
-                findings += uvloop.run(_check_pipeline(contact, patience_s))
-            except (Unreachable, ConfigError) as error:
-                # A host is checked before its pipeline first starts, so silence alone is no failure.
-                if address or _is_listening(contact.address, patience_s) or isinstance(error, ConfigError):
-                    findings.append(_shut_out(contact, error))
-                else:
-                    skipped = f"no controller is running at {contact.address}"
-        else:
-            skipped = "name a running pipeline with -c or --address"
+            controller, key_file = find_controller(config, address, key_file, as_service=True)
+            links = pipeline_findings(controller, key_file, patience_s, must_run=bool(address))
+            findings += links
+            skipped = None if links else f"no controller is running at {controller}"
     _report(findings, skipped, as_json)
-
-
-async def _check_pipeline(contact: Contact, patience_s: float) -> list["Finding"]:
-    from disagg_transfer.cli.checkups import pipeline_findings
-    from disagg_transfer.client.asynchronous import AsyncClient
-
-    async with AsyncClient(contact.address, contact.key_file, connect_timeout=patience_s) as client:
-        return await pipeline_findings(client, await client.status())
-
-
-def _is_listening(address: str, patience_s: float) -> bool:
-    try:
-        socket.create_connection(split_address(address), patience_s).close()
-    except OSError:
-        return False
-    return True
-
-
-def _shut_out(contact: Contact, error: Exception) -> "Finding":
-    from disagg_transfer.engine import Finding
-
-    fix = "start the controller and check its address; if it has keys, give service.key as --key-file"
-    return Finding("controller", False, f"an answer from {contact.address}", str(error), fix)
 
 
 def _report(findings: list["Finding"], skipped: str | None, as_json: bool) -> None:
@@ -110,3 +73,20 @@ def _report(findings: list["Finding"], skipped: str | None, as_json: bool) -> No
         print(f"{failed} of {len(findings)} checks failed." if failed else "No check failed.")
     if failed:
         raise typer.Exit(1)
+
+
+def _report_trials(verdict: "Verdict", as_json: bool) -> None:
+    if as_json:
+        print_json(asdict(verdict))
+        return
+    total, off = verdict.total, verdict.canary_off
+    rows = {**verdict.kinds, "total": total, "canary off": off}
+    show(table(("kind", *asdict(total)), ((kind, *astuple(trial)) for kind, trial in rows.items())), "")
+    if missed := [kind for kind, trial in verdict.kinds.items() if not trial.passed]:
+        show(f"FAILED for {', '.join(missed)}: the counts differ, or a request got no right answer.")
+    else:
+        show(f"All {total.injected} injections were detected, and every answer was right.")
+    if off.wrong:
+        show(f"With the canary off, {off.wrong} of {off.requests} answers were wrong.")
+    else:
+        show("FAILED: no answer was wrong with the canary off, so this proves nothing.")

@@ -15,14 +15,9 @@ from disagg_transfer.cli.options import (
     OptionalConfigFile,
     identifier,
 )
-from disagg_transfer.cli.summaries import (
-    known,
-    pipeline_headline,
-    ready_workers,
-    request_headlines,
-    workers_table,
-)
+from disagg_transfer.cli.summaries import known, pipeline_headline, request_headlines, workers_table
 from disagg_transfer.cli.terminal import format_duration, print_json, show, table
+from disagg_transfer.diagnostics.load import ready_workers
 
 
 def status(

@@ -16,10 +16,6 @@ def known(request_id: str, answer: dict[str, Any] | None) -> dict[str, Any]:
     return answer
 
 
-def ready_workers(status: dict[str, Any], role: str) -> list[dict[str, Any]]:
-    return [worker for worker in status["workers"] if worker["role"] == role and worker["state"] == "ready"]
-
-
 def request_headlines(request: dict[str, Any]) -> list[str]:
     place = f" on {request['worker']}" if request["worker"] else ""
     error = [f"error: {request['error']}"] if request["error"] else []

@@ -4,13 +4,13 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
+from disagg_transfer.diagnostics.progress import Progress
 from disagg_transfer.logs import printable
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
-    from rich.progress import Progress
     from rich.table import Table
 
 _PIPE_COLUMNS = 1000  # nothing that goes to a file is cut or wrapped
@@ -46,13 +46,31 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, text_col
     return result
 
 
-def progress_bar() -> "Progress":
+class ProgressBars(Progress):
     """Draws on stderr, only if that is a terminal, and leaves nothing behind."""
-    from rich.progress import Progress
 
-    return Progress(
-        console=console(stderr=True), transient=True, refresh_per_second=4, disable=not sys.stderr.isatty()
-    )
+    def __init__(self) -> None:
+        import rich.progress
+
+        self._bars = rich.progress.Progress(
+            console=console(stderr=True),
+            transient=True,
+            refresh_per_second=4,
+            disable=not sys.stderr.isatty(),
+        )
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bars.stop()
+
+    def begin(self, label: str, steps: int) -> None:
+        self._bars.add_task(label, total=steps)
+
+    def advance(self, steps: int = 1) -> None:
+        self._bars.advance(self._bars.task_ids[-1], steps)
 
 
 def format_duration(seconds: float) -> str:

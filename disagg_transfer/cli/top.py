@@ -3,16 +3,12 @@
 import contextlib
 import itertools
 import sys
-import time
-from collections import deque
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from disagg_transfer.cli.connection import connected
-from disagg_transfer.cli.load import RoleLoad, bottleneck, loads_between
 from disagg_transfer.cli.options import (
     CONNECT_TIMEOUT,
     Address,
@@ -24,16 +20,11 @@ from disagg_transfer.cli.options import (
 )
 from disagg_transfer.cli.summaries import pipeline_headline, workers_table
 from disagg_transfer.cli.terminal import console, format_duration, print_json, show, table
+from disagg_transfer.diagnostics.load import RoleLoad, bottleneck, watch
 from disagg_transfer.wire.common import PHASES
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
-
-    from disagg_transfer.client.blocking import Client
-
-_WINDOW_LOOKS = 10
-
-View = tuple[dict[str, Any], list[RoleLoad]]
 
 
 def top(
@@ -52,7 +43,7 @@ def top(
         connected(config, address, key_file, connect_timeout, as_json) as client,
         contextlib.suppress(KeyboardInterrupt),
     ):
-        views = itertools.islice(_watch(client, duration("interval", interval)), count)
+        views = itertools.islice(watch(client, duration("interval", interval)), count)
         if as_json:
             for _, loads in views:
                 slowest = bottleneck(loads)
@@ -64,24 +55,6 @@ def top(
         else:
             for view in views:
                 show(_draw(*view), "")
-
-
-def _watch(client: "Client", interval_s: float) -> Iterator[View]:
-    looks = deque([(client.status(), time.monotonic())], maxlen=_WINDOW_LOOKS)
-    while True:
-        time.sleep(interval_s)
-        status, now = client.status(), time.monotonic()
-        if _continues(looks[-1][0], status):
-            yield status, loads_between(looks[0][0], status, now - looks[0][1])
-        else:
-            looks.clear()
-        looks.append((status, now))
-
-
-def _continues(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
-    """False after a restart of the controller, whose totals begin again."""
-    before, after = ({role["name"]: role["jobs_done"] for role in each["roles"]} for each in (earlier, later))
-    return list(before) == list(after) and all(after[role] >= before[role] for role in before)
 
 
 def _draw(status: dict[str, Any], loads: list[RoleLoad]) -> "RenderableType":

@@ -4,8 +4,7 @@ docs/mooncake.md lists the behaviour of Mooncake that this package works around.
 """
 
 from disagg_transfer.engine.engine import Engine
-from disagg_transfer.engine.finding import Finding
 from disagg_transfer.engine.host import check_host, local_address_towards
 from disagg_transfer.engine.push import PushError
 
-__all__ = ["Engine", "Finding", "PushError", "check_host", "local_address_towards"]
+__all__ = ["Engine", "PushError", "check_host", "local_address_towards"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from disagg_transfer.cli.load import RoleLoad, bottleneck, loads_between
+from disagg_transfer.diagnostics.load import RoleLoad, bottleneck, loads_between
 from disagg_transfer.wire.common import PHASES
 
 

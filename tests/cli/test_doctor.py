@@ -7,8 +7,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from disagg_transfer.cli.canary_trials import Trial
 from disagg_transfer.config.schema import PERTURBATIONS
+from disagg_transfer.diagnostics.canary_trials import Trial
 from disagg_transfer.limits import MIB
 from disagg_transfer.oracle import Plan
 from tests.cli.commands import run

@@ -6,16 +6,17 @@ credited to the kind that caused it, and the several violations of one injection
 
 import asyncio
 import itertools
+import math
 import time
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import uvloop
 
 from disagg_transfer.client.asynchronous import AsyncClient
 from disagg_transfer.config.schema import PERTURBATIONS
+from disagg_transfer.diagnostics.progress import Progress
 from disagg_transfer.errors import DisaggError, RequestFailed, RequestTimedOut
 from disagg_transfer.launcher.scratch import oracle_role, scratch_pipeline
 from disagg_transfer.limits import INLINE_BYTES, MIB
@@ -24,6 +25,7 @@ from disagg_transfer.oracle import Plan
 _PLAN = Plan.of_sizes([2 * INLINE_BYTES, 8])  # only the hop between the two roles uses slots
 _BATCH = 16  # several at once, or there would be nothing to swap
 _PROBABILITY = 0.75  # the other requests would show a false alarm
+_LEAST_WITH_CANARY_OFF = 24  # some only make a handler fail, and enough must get through
 _REQUEST_TIMEOUT_S = 60.0
 _PATIENCE_S = 60.0
 _POLL_S = 0.05
@@ -44,8 +46,26 @@ class Trial:
         return 0 < self.injected == self.detected == self.recovered and not (self.wrong or self.failed)
 
 
-def run_trial(kind: str | None, injections: int, transport: str, on_progress: Callable[[int], None]) -> Trial:
+@dataclass(frozen=True)
+class Verdict:
+    ok: bool
+    kinds: dict[str, Trial]
+    total: Trial
+    canary_off: Trial
+
+
+def run_trials(injections: int, transport: str, progress: Progress) -> Verdict:
+    """A trial of each kind of perturbation, and one with the canary off to compare."""
+    share = math.ceil(injections / len(PERTURBATIONS))
+    kinds = {kind: _run_trial(kind, share, transport, progress) for kind in PERTURBATIONS}
+    off = _run_trial(None, max(share, _LEAST_WITH_CANARY_OFF), transport, progress)
+    total = Trial(*map(sum, zip(*map(astuple, kinds.values()), strict=True)))
+    return Verdict(all(trial.passed for trial in kinds.values()) and off.wrong > 0, kinds, total, off)
+
+
+def _run_trial(kind: str | None, injections: int, transport: str, progress: Progress) -> Trial:
     """At least that many injections of one kind. With no kind: of them all, with the canary off."""
+    progress.begin(kind or "canary off", injections)
     with scratch_pipeline(
         [oracle_role("sender", 8 * MIB), oracle_role("receiver", 8 * MIB)],
         transfer={"transport": transport, "same_host": False},
@@ -56,40 +76,25 @@ def run_trial(kind: str | None, injections: int, transport: str, on_progress: Ca
             "once_per_request": True,
         },
     ) as address:
-        return uvloop.run(_run(address, kind, injections, on_progress))
+        return uvloop.run(_run(address, kind, injections, progress))
 
 
-async def _run(address: str, kind: str | None, injections: int, on_progress: Callable[[int], None]) -> Trial:
+async def _run(address: str, kind: str | None, injections: int, progress: Progress) -> Trial:
     trial, ids = Trial(), map(str, itertools.count())
     right: set[str] = set()
     caught: set[str] = set()
-
-    async def send(request_id: str) -> None:
-        trial.requests += 1
-        try:
-            result = await client.run(
-                {}, params=_PLAN.params(), request_id=request_id, timeout=_REQUEST_TIMEOUT_S
-            )
-        except (RequestFailed, RequestTimedOut):
-            trial.failed += 1
-            return
-        if _PLAN.is_right(request_id, result):
-            right.add(request_id)
-        else:
-            trial.wrong += 1
-
     async with AsyncClient(address) as client:
         struck_at = time.monotonic()
         while trial.injected < injections:
-            await asyncio.gather(*map(send, itertools.islice(ids, _BATCH)))
+            await asyncio.gather(*(_send(client, next(ids), trial, right) for _ in range(_BATCH)))
             await asyncio.sleep(_REPORT_EVERY_S)
             injected = sum(map(_injected, await _workers(client)))
             caught |= await _requests_with_violations(client)  # the controller keeps only the latest
             if injected > trial.injected:
+                progress.advance(min(injected, injections) - trial.injected)
                 trial.injected, struck_at = injected, time.monotonic()
             elif time.monotonic() > struck_at + _PATIENCE_S:
                 raise DisaggError(f"nothing was injected for {_PATIENCE_S:g} s")
-            on_progress(min(trial.injected, injections))
         if kind == "free_space":
             trial.injected, trial.detected = await _count_free_space(client)
             # No request's bytes were hit, so to recover is to go on answering, and to blame none of them.
@@ -101,6 +106,21 @@ async def _run(address: str, kind: str | None, injections: int, on_progress: Cal
         else:
             trial.detected = len(caught)
     return trial
+
+
+async def _send(client: AsyncClient, request_id: str, trial: Trial, right: set[str]) -> None:
+    trial.requests += 1
+    try:
+        result = await client.run(
+            {}, params=_PLAN.params(), request_id=request_id, timeout=_REQUEST_TIMEOUT_S
+        )
+    except (RequestFailed, RequestTimedOut):
+        trial.failed += 1
+        return
+    if _PLAN.is_right(request_id, result):
+        right.add(request_id)
+    else:
+        trial.wrong += 1
 
 
 async def _requests_with_violations(client: AsyncClient) -> set[str]:

@@ -1,9 +1,15 @@
 """How hard each role is working, from two looks at `status`, and which one holds the others up."""
 
+import time
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from disagg_transfer.cli.summaries import ready_workers
+if TYPE_CHECKING:
+    from disagg_transfer.client.blocking import Client
+
+_WINDOW_LOOKS = 10
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,29 @@ class RoleLoad:
     jobs_per_s: float
     busy: float  # the share of its places' time
     mean_s: dict[str, float]  # by phase; since the controller started if no job ended between the looks
+
+
+def ready_workers(status: dict[str, Any], role: str) -> list[dict[str, Any]]:
+    return [worker for worker in status["workers"] if worker["role"] == role and worker["state"] == "ready"]
+
+
+def watch(client: "Client", interval_s: float) -> Iterator[tuple[dict[str, Any], list[RoleLoad]]]:
+    """The latest status, and the loads over the last few looks."""
+    looks = deque([(client.status(), time.monotonic())], maxlen=_WINDOW_LOOKS)
+    while True:
+        time.sleep(interval_s)
+        status, now = client.status(), time.monotonic()
+        if _continues(looks[-1][0], status):
+            yield status, loads_between(looks[0][0], status, now - looks[0][1])
+        else:
+            looks.clear()
+        looks.append((status, now))
+
+
+def _continues(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
+    """False after a restart of the controller, whose totals begin again."""
+    before, after = ({role["name"]: role["jobs_done"] for role in each["roles"]} for each in (earlier, later))
+    return list(before) == list(after) and all(after[role] >= before[role] for role in before)
 
 
 def loads_between(earlier: dict[str, Any], later: dict[str, Any], elapsed_s: float) -> list[RoleLoad]:

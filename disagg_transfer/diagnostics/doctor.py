@@ -2,17 +2,22 @@
 
 import asyncio
 import itertools
+import socket
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from disagg_transfer.cli.summaries import ready_workers
+import uvloop
+
 from disagg_transfer.client.asynchronous import AsyncClient
 from disagg_transfer.config import Config, RoleConfig
 from disagg_transfer.daemon.layout import Layout
-from disagg_transfer.engine import Finding, check_host
-from disagg_transfer.engine.host import check_rdma_ports, choose_transport
-from disagg_transfer.errors import ConfigError, DisaggError, Overloaded
+from disagg_transfer.diagnostics.load import ready_workers
+from disagg_transfer.engine.finding import Finding
+from disagg_transfer.engine.host import check_host, check_rdma_ports, choose_transport
+from disagg_transfer.errors import ConfigError, DisaggError, Overloaded, Unreachable
+from disagg_transfer.wire.keys import split_address
 
 _BUSY_FOR_S = 15.0  # after a failed probe, the target's slot is held until the fence
 _RETRY_S = 0.25
@@ -39,22 +44,43 @@ def _locked_bytes(config: Config, role: RoleConfig) -> int:
     return 0 if role.pool_device == "cuda" else layout.send_bytes + 2 * layout.receive_bytes
 
 
-async def pipeline_findings(client: AsyncClient, status: dict[str, Any]) -> list[Finding]:
-    roles = [role["name"] for role in status["roles"]]
-    findings = [_staffing(status, role) for role in roles]
-    # A worker takes one probe at a time.
-    for into_one in await asyncio.gather(
-        *(
+def pipeline_findings(
+    address: str, key_file: Path | None, patience_s: float, *, must_run: bool
+) -> list[Finding]:
+    """Empty if no controller runs there, unless one must."""
+    try:
+        return uvloop.run(_check_pipeline(AsyncClient(address, key_file, connect_timeout=patience_s)))
+    except (Unreachable, ConfigError) as error:
+        # A host is checked before its pipeline first starts, so silence alone is no failure.
+        if isinstance(error, Unreachable) and not must_run and not _is_listening(address, patience_s):
+            return []
+        fix = "start the controller and check its address; if it has keys, give service.key as --key-file"
+        return [Finding("controller", False, f"an answer from {address}", str(error), fix)]
+
+
+def _is_listening(address: str, patience_s: float) -> bool:
+    try:
+        socket.create_connection(split_address(address), patience_s).close()
+    except OSError:
+        return False
+    return True
+
+
+async def _check_pipeline(client: AsyncClient) -> list[Finding]:
+    async with client:
+        status = await client.status()
+        roles = [role["name"] for role in status["roles"]]
+        # A worker takes one probe at a time.
+        probes = (
             _probe_from_each(client, ready_workers(status, before), target)
             for before, after in itertools.pairwise(roles)
             for target in ready_workers(status, after)
         )
-    ):
-        findings += into_one
-    return findings
+        by_target = await asyncio.gather(*probes)
+    return [*(_check_role(status, role) for role in roles), *itertools.chain(*by_target)]
 
 
-def _staffing(status: dict[str, Any], role: str) -> Finding:
+def _check_role(status: dict[str, Any], role: str) -> Finding:
     states = [f"{each['name']} is {each['state']}" for each in status["workers"] if each["role"] == role]
     return Finding(
         f"role {role}",

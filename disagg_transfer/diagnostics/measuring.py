@@ -4,11 +4,11 @@ import asyncio
 import statistics
 import time
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from disagg_transfer.client.asynchronous import AsyncClient
+from disagg_transfer.diagnostics.progress import Progress
 from disagg_transfer.errors import DisaggError
 from disagg_transfer.oracle import Plan
 from disagg_transfer.wire.common import PHASES
@@ -47,7 +47,7 @@ async def measure(client: AsyncClient, plan: Plan) -> Measurement:
 
 
 async def saturate(
-    client: AsyncClient, plan: Plan, requests: int, in_flight: int, on_answer: Callable[[], None]
+    client: AsyncClient, plan: Plan, requests: int, in_flight: int, progress: Progress
 ) -> float:
     """Returns the requests answered a second."""
     turns, began = iter(range(requests)), time.perf_counter()
@@ -55,7 +55,7 @@ async def saturate(
     async def take_turns() -> None:
         for _ in turns:
             await run_checked(client, plan)
-            on_answer()
+            progress.advance()
 
     await asyncio.gather(*(take_turns() for _ in range(in_flight)))
     return requests / (time.perf_counter() - began)

@@ -1,0 +1,1 @@
+"""Tests and measures hosts and pipelines. It returns what it finds, and `cli` prints that."""
