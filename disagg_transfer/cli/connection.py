@@ -1,18 +1,19 @@
 """Finds the controller and the key that a command's flags name."""
 
+import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from disagg_transfer.cli.options import duration
+from disagg_transfer.cli import options
 from disagg_transfer.cli.terminal import print_json
 from disagg_transfer.config import ControllerConfig, load_config
 from disagg_transfer.errors import DisaggError, RequestFailed
 
-if TYPE_CHECKING:
-    from disagg_transfer.client.blocking import Client
+Command = Callable[..., None]
 
 
 def find_controller(
@@ -41,20 +42,33 @@ def errors_as_json(wanted: bool) -> Iterator[None]:
         raise
 
 
-@contextmanager
-def connected(
-    config: Path | None,
-    address: str | None,
-    key_file: Path | None,
-    connect_timeout: str,
-    as_json: bool,
-    *,
-    as_service: bool = False,
-) -> Iterator["Client"]:
-    from disagg_transfer.client.blocking import Client
+def with_client(command: Command, *, as_service: bool = False) -> Command:
+    """Gives `command(client, as_json, ...)` the flags that its first two arguments are made from."""
 
-    with errors_as_json(as_json):
-        address, key_file = find_controller(config, address, key_file, as_service=as_service)
-        patience_s = duration("connect-timeout", connect_timeout)
-        with Client(address, key_file, connect_timeout=patience_s) as client:
-            yield client
+    def run(
+        *,
+        config: options.OptionalConfigFile = None,
+        address: options.Address = None,
+        key_file: options.KeyFile = None,
+        connect_timeout: options.ConnectTimeout = options.CONNECT_TIMEOUT,
+        as_json: options.Json = False,
+        **own_flags: Any,
+    ) -> None:
+        from disagg_transfer.client.blocking import Client
+
+        with errors_as_json(as_json):
+            address, key_file = find_controller(config, address, key_file, as_service=as_service)
+            patience_s = options.duration("connect-timeout", connect_timeout)
+            with Client(address, key_file, connect_timeout=patience_s) as client:
+                command(client, as_json, **own_flags)
+
+    # typer reads the flags from a function's signature and annotations.
+    _client, _as_json, *own = inspect.signature(command).parameters.values()
+    *shared, _own_flags = inspect.signature(run).parameters.values()
+    run.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in own + shared}
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    return run
+
+
+with_service_client = partial(with_client, as_service=True)

@@ -1,38 +1,30 @@
 """`status` and `violations`: what the controller knows now."""
 
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from disagg_transfer.cli.connection import connected
-from disagg_transfer.cli.options import (
-    CONNECT_TIMEOUT,
-    Address,
-    ConnectTimeout,
-    Json,
-    KeyFile,
-    OptionalConfigFile,
-    identifier,
-)
+from disagg_transfer.cli.connection import with_client
+from disagg_transfer.cli.options import identifier
 from disagg_transfer.cli.summaries import known, pipeline_headline, request_headlines, workers_table
 from disagg_transfer.cli.terminal import format_duration, print_json, show, table
 from disagg_transfer.diagnostics.load import ready_workers
 
+if TYPE_CHECKING:
+    from disagg_transfer import Client
 
+
+@with_client
 def status(
+    client: "Client",
+    as_json: bool,
     request_id: Annotated[
         str | None, typer.Argument(metavar="[ID]", callback=identifier, help="Show one request instead.")
     ] = None,
-    config: OptionalConfigFile = None,
-    address: Address = None,
-    key_file: KeyFile = None,
-    connect_timeout: ConnectTimeout = CONNECT_TIMEOUT,
-    as_json: Json = False,
 ) -> None:
     """Show the requests and workers, or one request."""
-    with connected(config, address, key_file, connect_timeout, as_json) as client:
-        found = client.status() if request_id is None else known(request_id, client.status(request_id))
+    found = client.status() if request_id is None else known(request_id, client.status(request_id))
     if as_json:
         print_json(found)
     elif request_id is None:
@@ -45,16 +37,10 @@ def status(
         show(*request_headlines(found), "", table(("state", "from"), history))
 
 
-def violations(
-    config: OptionalConfigFile = None,
-    address: Address = None,
-    key_file: KeyFile = None,
-    connect_timeout: ConnectTimeout = CONNECT_TIMEOUT,
-    as_json: Json = False,
-) -> None:
+@with_client
+def violations(client: "Client", as_json: bool) -> None:
     """Show what the canary has found, oldest first."""
-    with connected(config, address, key_file, connect_timeout, as_json) as client:
-        found = client.violations()
+    found = client.violations()
     if as_json:
         print_json(found)
     elif found:

@@ -8,26 +8,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from disagg_transfer.cli.connection import connected
-from disagg_transfer.cli.options import (
-    CONNECT_TIMEOUT,
-    Address,
-    ConnectTimeout,
-    Json,
-    KeyFile,
-    OptionalConfigFile,
-    duration,
-    identifier,
-)
+from disagg_transfer.cli.connection import with_client
+from disagg_transfer.cli.options import duration, identifier
 from disagg_transfer.cli.terminal import print_json
 from disagg_transfer.errors import ConfigError, Restarted
 from disagg_transfer.logs import printable
 
 if TYPE_CHECKING:
-    from disagg_transfer import Event, Request
+    from disagg_transfer import Client, Event, Request
 
 
+@with_client
 def submit(
+    client: "Client",
+    as_json: bool,
     inputs: Annotated[str, typer.Argument(help="A JSON object, @FILE, or - for standard input.")] = "{}",
     params: Annotated[str, typer.Option(help="Settings that every role sees, in the same forms.")] = "{}",
     file: Annotated[
@@ -44,37 +38,31 @@ def submit(
     ] = None,
     timeout: Annotated[str | None, typer.Option(help="The request's deadline, such as 90s.")] = None,
     max_attempts: Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="Per role.")] = None,
-    config: OptionalConfigFile = None,
-    address: Address = None,
-    key_file: KeyFile = None,
-    connect_timeout: ConnectTimeout = CONNECT_TIMEOUT,
-    as_json: Json = False,
 ) -> None:
     """Submit one request, and print its events and its result. Ctrl-C cancels it."""
     from disagg_transfer.cli.files import Presenter, read_file, read_object
 
-    with connected(config, address, key_file, connect_timeout, as_json) as client:
-        payload, presenter = read_object(inputs, "the inputs"), Presenter(output)
-        for key, value in map(read_file, file or ()):
-            if key in payload:
-                raise ConfigError(f"--file: the input {key!r} is given twice")
-            payload[key] = value
-        request = client.submit(
-            payload,
-            params=read_object(params, "--params"),
-            timeout=None if timeout is None else duration("timeout", timeout),
-            request_id=request_id,
-            max_attempts=max_attempts,
-        )
-        if not as_json:
-            print(f"request {printable(request.request_id)}", file=sys.stderr)
-        for number, event in enumerate(_events(request)):
-            value = presenter.present(event.value, "event", number)
-            if as_json:
-                print_json({"event": {"role": event.role, "attempt": event.attempt, "value": value}})
-            else:
-                print(f"{event.role} (attempt {event.attempt}): {_readable(value)}", file=sys.stderr)
-        result = presenter.present(request.result())
+    payload, presenter = read_object(inputs, "the inputs"), Presenter(output)
+    for key, value in map(read_file, file or ()):
+        if key in payload:
+            raise ConfigError(f"--file: the input {key!r} is given twice")
+        payload[key] = value
+    request = client.submit(
+        payload,
+        params=read_object(params, "--params"),
+        timeout=None if timeout is None else duration("timeout", timeout),
+        request_id=request_id,
+        max_attempts=max_attempts,
+    )
+    if not as_json:
+        print(f"request {printable(request.request_id)}", file=sys.stderr)
+    for number, event in enumerate(_events(request)):
+        value = presenter.present(event.value, "event", number)
+        if as_json:
+            print_json({"event": {"role": event.role, "attempt": event.attempt, "value": value}})
+        else:
+            print(f"{event.role} (attempt {event.attempt}): {_readable(value)}", file=sys.stderr)
+    result = presenter.present(request.result())
     if as_json:
         print_json({"request_id": request.request_id, "result": result})
     else:

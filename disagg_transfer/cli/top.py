@@ -8,16 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from disagg_transfer.cli.connection import connected
-from disagg_transfer.cli.options import (
-    CONNECT_TIMEOUT,
-    Address,
-    ConnectTimeout,
-    Json,
-    KeyFile,
-    OptionalConfigFile,
-    duration,
-)
+from disagg_transfer.cli.connection import with_client
+from disagg_transfer.cli.options import duration
 from disagg_transfer.cli.summaries import pipeline_headline, workers_table
 from disagg_transfer.cli.terminal import console, format_duration, print_json, show, table
 from disagg_transfer.diagnostics.load import RoleLoad, bottleneck, watch
@@ -26,23 +18,20 @@ from disagg_transfer.wire.common import PHASES
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+    from disagg_transfer import Client
 
+
+@with_client
 def top(
+    client: "Client",
+    as_json: bool,
     interval: Annotated[str, typer.Option(help="The time between two views.")] = "1s",
     count: Annotated[int | None, typer.Option("--count", "-n", min=1, help="Stop after this many.")] = None,
-    config: OptionalConfigFile = None,
-    address: Address = None,
-    key_file: KeyFile = None,
-    connect_timeout: ConnectTimeout = CONNECT_TIMEOUT,
-    as_json: Json = False,
 ) -> None:
     """Watch each role's load, and see which is the bottleneck. Ctrl-C ends it."""
     from rich.live import Live
 
-    with (
-        connected(config, address, key_file, connect_timeout, as_json) as client,
-        contextlib.suppress(KeyboardInterrupt),
-    ):
+    with contextlib.suppress(KeyboardInterrupt):
         views = itertools.islice(watch(client, duration("interval", interval)), count)
         if as_json:
             for _, loads in views:

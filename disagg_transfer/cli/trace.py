@@ -6,16 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from disagg_transfer.cli.connection import connected
-from disagg_transfer.cli.options import (
-    CONNECT_TIMEOUT,
-    Address,
-    ConnectTimeout,
-    Json,
-    KeyFile,
-    OptionalConfigFile,
-    RequestId,
-)
+from disagg_transfer.cli.connection import with_client
+from disagg_transfer.cli.options import RequestId
 from disagg_transfer.cli.summaries import known, request_headlines
 from disagg_transfer.cli.terminal import console, format_duration, print_json, show, table
 from disagg_transfer.errors import ConfigError
@@ -23,29 +15,28 @@ from disagg_transfer.errors import ConfigError
 if TYPE_CHECKING:
     from rich.table import Table
 
+    from disagg_transfer import Client
+
 _BAR_COLUMNS = 28
 _COLOURS = {"queue": "yellow", "transfer": "cyan", "load": "blue", "compute": "green", "stage": "magenta"}
 
 
+@with_client
 def trace(
+    client: "Client",
+    as_json: bool,
     request_id: RequestId,
     chrome: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write Chrome trace JSON, which Perfetto opens.")
     ] = None,
-    config: OptionalConfigFile = None,
-    address: Address = None,
-    key_file: KeyFile = None,
-    connect_timeout: ConnectTimeout = CONNECT_TIMEOUT,
-    as_json: Json = False,
 ) -> None:
     """Draw one request's timeline."""
-    with connected(config, address, key_file, connect_timeout, as_json) as client:
-        found = known(request_id, client.trace(request_id))
-        try:
-            if chrome:
-                chrome.write_text(json.dumps(chrome_trace(found)))
-        except OSError as error:
-            raise ConfigError(f"{chrome}: cannot be written: {error.strerror}") from None
+    found = known(request_id, client.trace(request_id))
+    try:
+        if chrome:
+            chrome.write_text(json.dumps(chrome_trace(found)))
+    except OSError as error:
+        raise ConfigError(f"{chrome}: cannot be written: {error.strerror}") from None
     if as_json:
         print_json(found)
     else:

@@ -6,32 +6,33 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import IO
 
 from disagg_transfer import libc
 
 _MESSAGE_BYTES = 4096
+# One value of these cannot suit several processes.
+_PER_PROCESS = ("DISAGG_METRICS", "DISAGG_CONTROL_PORT", "DISAGG_GPUS")
 
 
 class Child:
     """It reports its progress as it would to systemd, and stops when the thread that started it ends."""
 
-    def __init__(
-        self, name: str, arguments: Sequence[str], environment: Mapping[str, str], log: IO[bytes] | None
-    ) -> None:
+    def __init__(self, name: str, arguments: Sequence[str], log: IO[bytes] | None) -> None:
         self.name = name
         self.ticking = self.ready = self.stopping = False
-        self._news = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-        self._news.bind("")  # the kernel picks an abstract name, which leaves no file behind
+        self._notifications = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._notifications.bind("")  # the kernel picks an abstract name, which leaves no file behind
         self._error_fd = libc.memory_file("error")
+        environment = {key: value for key, value in os.environ.items() if key not in _PER_PROCESS}
         command = [sys.executable, "-P", "-m", "disagg_transfer", *arguments]
         self._process = subprocess.Popen(
             [*command, f"--parent={os.getpid()}", f"--error-fd={self._error_fd}"],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env={**environment, "NOTIFY_SOCKET": "@" + self._news.getsockname()[1:].decode()},
+            env={**environment, "NOTIFY_SOCKET": "@" + self._notifications.getsockname()[1:].decode()},
             pass_fds=[self._error_fd],
             start_new_session=True,  # so that the launcher alone hears Ctrl-C, and stops things in order
         )
@@ -45,8 +46,7 @@ class Child:
         return bool(self._process.poll())
 
     @property
-    def ending(self) -> str:
-        """Why it is no longer alive."""
+    def exit_reason(self) -> str:
         if error := os.pread(self._error_fd, os.fstat(self._error_fd).st_size, 0):
             return error.decode(errors="replace")
         status = self._process.returncode
@@ -54,12 +54,12 @@ class Child:
             return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
         return f"it exited with status {status}"
 
-    def read_news(self) -> None:
+    def read_notifications(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            while news := self._news.recv(_MESSAGE_BYTES):
-                self.ticking |= b"WATCHDOG=1" in news
-                self.stopping |= b"STOPPING=1" in news
-                self.ready |= b"READY=1" in news
+            while message := self._notifications.recv(_MESSAGE_BYTES):
+                self.ticking |= b"WATCHDOG=1" in message
+                self.stopping |= b"STOPPING=1" in message
+                self.ready |= b"READY=1" in message
 
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
@@ -70,7 +70,5 @@ class Child:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
-
-    def close(self) -> None:
-        self._news.close()
+        self._notifications.close()
         os.close(self._error_fd)

@@ -1,10 +1,9 @@
 """A controller and every role's replicas, as children of this process."""
 
 import logging
-import os
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO, Self
 
 from disagg_transfer.config import Config, RoleConfig
@@ -15,20 +14,26 @@ from disagg_transfer.service import CLOSE_SIGNAL
 
 log = logging.getLogger(__name__)
 
-CONTROLLER = "controller"
 _POLL_S = 0.02
 _STOP_S = 10.0
-# One value of these cannot suit several processes.
-_PER_PROCESS = ("DISAGG_METRICS", "DISAGG_CONTROL_PORT", "DISAGG_GPUS")
 
 
 class Pipeline:
     """Leaving the `with` block stops every process, and so does this process's death."""
 
-    def __init__(self, config: Config, log_file: IO[bytes] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        controller_flags: Sequence[str],
+        worker_flags: Sequence[str],
+        gpus_by_worker: Mapping[str, Sequence[str]],
+        log_file: IO[bytes] | None = None,
+    ) -> None:
         self.config, self._log_file = config, log_file
+        self._controller_flags, self._worker_flags = controller_flags, worker_flags
+        self._gpus_by_worker = gpus_by_worker
         self.workers: dict[str, list[Child]] = {}  # by role: those not yet found dead
-        self._children: list[Child] = []
+        self._children: list[Child] = []  # the controller is the first
 
     def __enter__(self) -> Self:
         return self
@@ -42,22 +47,18 @@ class Pipeline:
             deadline = time.monotonic() + _STOP_S
             for child in group:
                 child.reap(max(deadline - time.monotonic(), 0))
-                child.close()
 
-    def start(self, flags_of: Callable[[str], Sequence[str]]) -> None:
-        """Returns when each worker is ready or has failed. `flags_of` takes a worker's name or CONTROLLER."""
+    def start(self) -> None:
+        """Returns when each worker is ready or has failed."""
         # Workers wait for it, or they might join another controller that holds the address.
-        self._controller = self._spawn(CONTROLLER, ["controller", *flags_of(CONTROLLER)])
-        while not self._controller.ready:
-            if not self._controller.alive:
-                raise ConfigError(f"the controller did not start: {self._controller.ending}")
+        controller = self._spawn("controller", ["controller", *self._controller_flags])
+        while not controller.ready:
+            if not controller.alive:
+                raise ConfigError(f"the controller did not start: {controller.exit_reason}")
             time.sleep(_POLL_S)
-            self._controller.read_news()
+            controller.read_notifications()
         for role in self.config.roles:
-            self.workers[role.name] = [
-                self._spawn(name, ["worker", f"--role={role.name}", f"--name={name}", *flags_of(name)])
-                for name in replica_names(role)
-            ]
+            self.workers[role.name] = [self._spawn_worker(role, name) for name in replica_names(role)]
         while [role for role in self.config.roles if not self._has_started(role)]:
             self._check_controller()
             time.sleep(_POLL_S)
@@ -68,21 +69,21 @@ class Pipeline:
         for workers in self.workers.values():
             for child in [child for child in workers if not child.alive]:
                 workers.remove(child)
-                log.warning("worker %s is gone: %s", child.name, child.ending)
+                log.warning("worker %s is gone: %s", child.name, child.exit_reason)
 
-    def drain(self, on_closed: Callable[[], None]) -> None:
+    def drain(self) -> None:
         """Refuses new requests, and returns once the others have their answers. Raises if any has none."""
-        controller = self._controller
-        controller.read_news()  # its socket is full of old news, and would drop the answer
+        controller = self._children[0]
+        controller.read_notifications()  # its socket is full of old notifications, and would drop the answer
         controller.signal(CLOSE_SIGNAL)
         while not controller.stopping:  # or it would dismiss a worker that a queued request needs
             self._check_controller()
             time.sleep(_POLL_S / 10)
-            controller.read_news()
-        on_closed()
+            controller.read_notifications()
+        log.info("draining; Ctrl-C or another SIGTERM stops at once")
         workers = [child for children in self.workers.values() for child in children if child.alive]
         for child in workers:
-            child.read_news()
+            child.read_notifications()
         # One that has not ticked yet has no work, and no handler for the signal.
         workers = [child for child in workers if child.ticking]
         for group in (workers, [controller]):
@@ -90,7 +91,9 @@ class Pipeline:
                 child.signal(signal.SIGTERM)
             while any(child.alive for child in group):
                 time.sleep(_POLL_S)
-        if failed := [f"{child.name}: {child.ending}" for child in (controller, *workers) if child.failed]:
+        if failed := [
+            f"{child.name}: {child.exit_reason}" for child in (controller, *workers) if child.failed
+        ]:
             raise DisaggError("\n".join(failed))
 
     @property
@@ -98,23 +101,28 @@ class Pipeline:
         return bool(self._children) and self._children[0].ready
 
     def _check_controller(self) -> None:
-        if not self._controller.alive:
-            raise Unreachable(f"the controller is gone: {self._controller.ending}")
+        if not (controller := self._children[0]).alive:
+            raise Unreachable(f"the controller is gone: {controller.exit_reason}")
 
     def _has_started(self, role: RoleConfig) -> bool:
         workers = self.workers[role.name]
         for child in list(workers):
-            child.read_news()
+            child.read_notifications()
             if not child.alive:
                 workers.remove(child)
                 if not workers:
-                    raise ConfigError(f"role {role.name} has no worker. {child.name}: {child.ending}")
-                log.error("carrying on without %s, which did not start: %s", child.name, child.ending)
+                    raise ConfigError(f"role {role.name} has no worker. {child.name}: {child.exit_reason}")
+                log.error("carrying on without %s, which did not start: %s", child.name, child.exit_reason)
         # Runners that attach themselves may well be waiting for word that the daemons are up.
         return all(child.ready if role.handler else child.ticking for child in workers)
 
+    def _spawn_worker(self, role: RoleConfig, name: str) -> Child:
+        gpus = [f"--gpus={','.join(self._gpus_by_worker[name])}"] if name in self._gpus_by_worker else []
+        return self._spawn(
+            name, ["worker", f"--role={role.name}", f"--name={name}", *self._worker_flags, *gpus]
+        )
+
     def _spawn(self, name: str, arguments: list[str]) -> Child:
-        environment = {key: value for key, value in os.environ.items() if key not in _PER_PROCESS}
-        child = Child(name, [*arguments, f"--config={self.config.path}"], environment, self._log_file)
+        child = Child(name, [*arguments, f"--config={self.config.path}"], self._log_file)
         self._children.append(child)
         return child

@@ -10,7 +10,7 @@ from typing import Any
 
 from disagg_transfer.config import load_config
 from disagg_transfer.errors import DisaggError
-from disagg_transfer.launcher.pipeline import CONTROLLER, Pipeline
+from disagg_transfer.launcher.pipeline import Pipeline
 from disagg_transfer.oracle import HANDLER
 
 _LOG_LINES = 20
@@ -32,11 +32,14 @@ def scratch_pipeline(roles: list[dict[str, Any]], **sections: dict[str, Any]) ->
         tables = [_table(f"[{title}]", keys) for title, keys in sections.items()]
         tables += [_table("[controller]", {"address": address})]
         file.write_text("".join(tables + [_table("[[roles]]", role) for role in roles]))
-        with log.open("ab") as log_file, Pipeline(load_config(file), log_file) as pipeline:
-            common = ["--log-level=warning", "--log-format=text"]
-            for_workers = [*common, "--host=127.0.0.1", f"--runtime-dir={name}"]
+        flags = ["--log-level=warning", "--log-format=text"]
+        worker_flags = [*flags, "--host=127.0.0.1", f"--runtime-dir={name}"]
+        with (
+            log.open("ab") as output,
+            Pipeline(load_config(file), flags, worker_flags, {}, output) as pipeline,
+        ):
             try:
-                pipeline.start(lambda process: common if process == CONTROLLER else for_workers)
+                pipeline.start()
                 yield address
             except DisaggError as error:
                 if lines := log.read_text(errors="replace").splitlines()[-_LOG_LINES:]:
