@@ -13,12 +13,9 @@ from disagg_transfer.errors import ConfigError
 
 T = TypeVar("T")
 
-ConfigFile = Annotated[
-    Path, typer.Option("--config", "-c", envvar="DISAGG_CONFIG", help="The pipeline's TOML file.")
-]
-OptionalConfigFile = Annotated[
-    Path | None, typer.Option("--config", "-c", envvar="DISAGG_CONFIG", help="The pipeline's TOML file.")
-]
+_CONFIG = typer.Option("--config", "-c", envvar="DISAGG_CONFIG", help="The pipeline's TOML file.")
+ConfigFile = Annotated[Path, _CONFIG]
+OptionalConfigFile = Annotated[Path | None, _CONFIG]
 Address = Annotated[
     str | None,
     typer.Option(
@@ -54,7 +51,7 @@ def duration(name: str, value: str) -> float:
 
 
 def transport_setting(value: str) -> str:
-    return str(flag("transport", values.choice("auto", "rdma", "tcp"), value))
+    return str(flag("transport", values.transport, value))
 
 
 def log_settings(level: str, log_format: str) -> tuple[str, str]:

@@ -3,14 +3,14 @@
 import asyncio
 import math
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, Self, overload
 
 from disagg_transfer.arguments import checked_id, checked_timeout
 from disagg_transfer.client import sharing
+from disagg_transfer.client.connection import Target
 from disagg_transfer.client.events import Event, unpacked
-from disagg_transfer.client.link import Target
-from disagg_transfer.client.session import Question, Session
+from disagg_transfer.client.session import Fields, Session
 from disagg_transfer.client.submission import Caller, Submission
 from disagg_transfer.config import ControllerConfig
 from disagg_transfer.errors import Unreachable
@@ -110,7 +110,7 @@ class AsyncClient:
 
     async def cancel(self, request_id: str) -> bool:
         """Cancels any client's request. False if none with that id is active."""
-        return bool(await self._ask(lambda call: wire.Cancel(call, checked_id(request_id, "request_id"))))
+        return bool(await self._ask(wire.Cancel, checked_id(request_id, "request_id")))
 
     @overload
     async def status(self) -> dict[str, Any]: ...
@@ -119,40 +119,39 @@ class AsyncClient:
     async def status(self, request_id: str | None = None) -> Any:
         """Of the whole pipeline, or of one request; None if that one is not known."""
         checked = None if request_id is None else checked_id(request_id, "request_id")
-        return await self._ask(lambda call: wire.Status(call, checked))
+        return await self._ask(wire.Status, checked)
 
     async def trace(self, request_id: str) -> dict[str, Any] | None:
         """Where a request's time went; None if it is not known."""
-        trace = await self._ask(lambda call: wire.Trace(call, checked_id(request_id, "request_id")))
+        trace = await self._ask(wire.Trace, checked_id(request_id, "request_id"))
         return None if trace is None else dict(trace)
 
     async def flush(self, timeout: float | None = None) -> list[str]:
         """Returns the workers' names once every runner has flushed."""
-        session = self._open_session()
         try:
             async with asyncio.timeout(checked_timeout(timeout)):
-                return list(await session.ask(self._caller, wire.Flush))
+                return list(await self._ask(wire.Flush))
         except TimeoutError:
             raise TimeoutError(f"not every runner has flushed within {timeout} s") from None
 
     async def drain(self, worker: str) -> None:
         """Gives a worker no new work. It is `drained` once what it has is finished."""
-        await self._ask(lambda call: wire.Drain(call, checked_id(worker, "worker")))
+        await self._ask(wire.Drain, checked_id(worker, "worker"))
 
     async def violations(self) -> list[dict[str, Any]]:
         """The canary's latest findings, oldest first."""
         return list(await self._ask(wire.Violations))
 
     async def _probe(self, source: str, target: str) -> None:
-        await self._ask(lambda call: wire.Probe(call, source, target))
+        await self._ask(wire.Probe, source, target)
 
     async def _start(self, submission: Submission) -> AsyncRequest:
         session = self._open_session()
         await session.submit(submission)
         return AsyncRequest(session, submission)
 
-    async def _ask(self, question: Question) -> Any:
-        return await self._open_session().ask(self._caller, question)
+    async def _ask(self, kind: Callable[[int, *Fields], wire.Call], *fields: *Fields) -> Any:
+        return await self._open_session().ask(self._caller, kind, *fields)
 
     def _close(self) -> None:
         if self._session and not self._closed and not self._session.inherited:

@@ -7,7 +7,7 @@ from disagg_transfer.errors import Unreachable
 _STANDARD_STREAMS = 3
 
 
-def make_room(count: int) -> None:
+def require_descriptors(count: int) -> None:
     """Raises Unreachable unless `count` descriptors are free.
 
     A closed standard stream is left open on /dev/null. A socket in its place would get what the program
@@ -20,11 +20,11 @@ def make_room(count: int) -> None:
             if descriptor >= _STANDARD_STREAMS:
                 spare.append(descriptor)
     except OSError as error:
-        raise no_room(error.strerror) from None
+        raise out_of_descriptors(error.strerror) from None
     finally:
         for descriptor in spare:
             os.closerange(descriptor, descriptor + 1)  # gevent's `os.close` may put it off
 
 
-def no_room(reason: str | None) -> Unreachable:
+def out_of_descriptors(reason: str | None) -> Unreachable:
     return Unreachable(f"this process cannot open a connection: {reason}; close files, or raise `ulimit -n`")

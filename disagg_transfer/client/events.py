@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from disagg_transfer.client.trail import Trail
+from disagg_transfer.client.event_hashes import EventHashes
 from disagg_transfer.errors import Overloaded, Restarted
 from disagg_transfer.limits import BACKLOG_BYTES
 from disagg_transfer.payload import unpack_value
@@ -32,7 +32,7 @@ class _Read:
 
     shown_attempt: int
     attempt: int  # the latest that has emitted all of it
-    trail: Trail = field(default_factory=Trail)
+    hashes: EventHashes = field(default_factory=EventHashes)
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ class _Replay:
 
     role: str
     attempt: int
-    trail: Trail = field(default_factory=Trail)
+    hashes: EventHashes = field(default_factory=EventHashes)
     events: list[wire.Event] = field(default_factory=list)
     size_bytes: int = 0
 
@@ -93,7 +93,7 @@ class Events:
         read = self._read.get(event.role)
         if read is None or read.attempt != event.attempt:
             read = self._read[event.role] = _Read(event.attempt, event.attempt)
-        read.trail.add(event.value)
+        read.hashes.add(event.value)
         event.attempt = read.shown_attempt
         return event
 
@@ -129,14 +129,14 @@ class Events:
 
     def _compare(self, event: wire.Event, read: _Read) -> None:
         replay = self._replay = self._replay or _Replay(event.role, event.attempt)
-        replay.trail.add(event.value)
+        replay.hashes.add(event.value)
         replay.events.append(event)
         replay.size_bytes += _size(event)
         if replay.size_bytes > BACKLOG_BYTES:
             replay.events.clear()
-        if not read.trail.may_begin_with(replay.trail):
+        if not read.hashes.may_begin_with(replay.hashes):
             self._raise_restarted(event.role)
-        if replay.trail.length == read.trail.length:
+        if replay.hashes.length == read.hashes.length:
             read.attempt, self._replay = event.attempt, None
 
     def _pop(self) -> wire.Event:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from disagg_transfer.client.descriptors import make_room
+from disagg_transfer.client.descriptors import require_descriptors
 from disagg_transfer.client.threads import Wake, block_caller, block_thread, native
 from disagg_transfer.errors import Unreachable
 
@@ -58,7 +58,7 @@ class _LoopThread:
     def before_fork(self) -> None:
         if self._loop:  # libuv opens a pipe in the child
             with contextlib.suppress(Unreachable):
-                make_room(1)
+                require_descriptors(1)
 
     def after_fork(self) -> None:
         """The parent's loop stays unclosed, because the two processes share its epoll set."""
@@ -75,7 +75,7 @@ class _LoopThread:
         return self._loop
 
     def _start(self) -> asyncio.AbstractEventLoop:
-        make_room(_LOOP_DESCRIPTORS)
+        require_descriptors(_LOOP_DESCRIPTORS)
         loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
         try:
             self._thread_id = native.start_new_thread(loop.run_forever, ())

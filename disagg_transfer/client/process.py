@@ -1,11 +1,11 @@
-"""What all the links of a process have in common: ZMQ's context, and the forks that they live through."""
+"""What a process's connections have in common: ZMQ's context, and the forks that they live through."""
 
 import os
 from typing import Any
 
 import zmq
 
-from disagg_transfer.client.descriptors import make_room
+from disagg_transfer.client.descriptors import require_descriptors
 from disagg_transfer.client.threads import native
 
 _CONTEXT_DESCRIPTORS = 16  # it takes five, and other threads open files too
@@ -15,14 +15,14 @@ class _Process:
     def __init__(self) -> None:
         self.fork_marks = 0  # changes both before and after each fork, so no thread can miss one
         self._context: zmq.Context[Any] | None = None
-        self._parent_s_contexts: list[zmq.Context[Any] | None] = []
+        self._inherited_contexts: list[zmq.Context[Any] | None] = []
         self._starting = native.RLock()
 
     def context(self) -> zmq.Context[Any]:
         """It is never ended, because starting one is when ZMQ can abort."""
         with self._starting:
             if self._context is None:
-                make_room(_CONTEXT_DESCRIPTORS)
+                require_descriptors(_CONTEXT_DESCRIPTORS)
                 context: zmq.Context[Any] = zmq.Context()
                 context.max_sockets = 16384
                 context.socket(zmq.PAIR).close()  # the first socket starts its threads
@@ -33,7 +33,7 @@ class _Process:
         self.fork_marks += 1
 
     def after_fork(self) -> None:
-        self._parent_s_contexts.append(self._context)
+        self._inherited_contexts.append(self._context)
         self._context, self._starting = None, native.RLock()
 
 

@@ -1,4 +1,4 @@
-"""The open requests and questions of one link's clients. All are sent again on each new connection."""
+"""The open requests and questions of one connection's clients. All are sent again on each new connection."""
 
 import asyncio
 import itertools
@@ -6,11 +6,12 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVarTuple
 
 import numpy as np
 
-from disagg_transfer.client.link import Link, Target
+from disagg_transfer.client.connection import ControllerConnection, Target
 from disagg_transfer.client.submission import Caller, Submission
 from disagg_transfer.errors import DisaggError, RequestCancelled, RequestFailed, RequestTimedOut, Unreachable
 from disagg_transfer.logs import about
@@ -25,7 +26,8 @@ _TICK_S = 0.25
 _DEADLINE_GRACE_S = 1.0  # the controller's own verdict says more
 _FORKED = "a client that has been used does not survive a fork; make another in the child"
 
-Question = Callable[[int], wire.Call]
+Fields = TypeVarTuple("Fields")
+_Answer = wire.Result | wire.Accepted | wire.Event | wire.Failed
 
 
 @dataclass(slots=True)
@@ -46,10 +48,10 @@ class Session:
         self._submissions: dict[bytes, Submission] = {}
         self._calls: dict[int, _Call] = {}
         self._call_numbers = itertools.count(1)
-        self._link = Link(
+        self._connection = ControllerConnection(
             target, on_welcome=self._on_welcome, on_message=self._on_message, on_refusal=self._on_refusal
         )
-        self._downloads = Downloads(self._link.send)
+        self._downloads = Downloads(self._connection.send)
         self._timer = self._loop.call_later(_TICK_S, self._tick)
 
     def check_loop(self) -> None:
@@ -74,10 +76,10 @@ class Session:
         self._give_up(submission, RequestCancelled(f"request {submission.request_id!r} was cancelled"))
         return was_open
 
-    async def ask(self, caller: Caller, question: Question) -> Any:
+    async def ask(self, caller: Caller, kind: Callable[[int, *Fields], wire.Call], *fields: *Fields) -> Any:
         number = next(self._call_numbers)
-        call = self._calls[number] = _Call(caller, question(number), self._loop.create_future())
-        self._link.send(call.message)
+        call = self._calls[number] = _Call(caller, kind(number, *fields), self._loop.create_future())
+        self._connection.send(call.message)
         try:
             return await call.reply
         finally:
@@ -88,44 +90,43 @@ class Session:
         self.callers.remove(caller)
         if not self.callers:
             self._timer.cancel()
-            self._link.close()
+            self._connection.close()
 
     def leave_to_parent(self) -> None:
         self.inherited = True
-        self._link.leave_to_parent()
+        self._connection.leave_to_parent()
 
     def _send(self, submission: Submission) -> None:
         submission.download = None
-        if welcome := self._link.welcome:
-            self._link.send(submission.message(welcome))
+        if welcome := self._connection.welcome:
+            self._connection.send(submission.message(welcome))
 
     def _on_welcome(self, welcome: wire.Welcome) -> None:
-        self._downloads = Downloads(self._link.send)
+        self._downloads = Downloads(self._connection.send)
         for submission in list(self._submissions.values()):
             if submission.pipeline in (None, welcome.pipeline):
                 self._send(submission)
             else:
-                now, before = f"{self.target.address} now serves {welcome.pipeline!r}", submission.pipeline
-                self._settle(
-                    submission, Unreachable(f"{now}, and this request is for the pipeline {before!r}")
-                )
+                now = f"{self.target.address} now serves {welcome.pipeline!r}"
+                error = Unreachable(f"{now}, and this request is for the pipeline {submission.pipeline!r}")
+                self._settle(submission, error)
         for call in self._calls.values():
-            self._link.send(call.message)
+            self._connection.send(call.message)
 
     def _on_refusal(self, reason: str) -> None:
         message = f"the controller at {self.target.address} did not let this client in: {reason}"
         self._fail(self.callers, Unreachable, message)
 
     def _on_message(self, message: Message) -> None:
-        if isinstance(message, wire.Result | wire.Accepted | wire.Event | wire.Failed):
+        if isinstance(message, _Answer):
             if submission := self._submissions.get(message.token):
-                self._on_news(submission, message)
+                self._on_answer(submission, message)
         elif isinstance(message, Chunk):
             self._downloads.on_chunk(message)
         elif isinstance(message, Fetch):
             submission = self._submissions.get(message.ticket)
             data = memoryview(submission.data if submission else b"")
-            self._link.send(Chunk(bytes(data[message.offset : message.offset + message.size])))
+            self._connection.send(Chunk(bytes(data[message.offset : message.offset + message.size])))
         elif (
             isinstance(message, wire.Reply)
             and (call := self._calls.get(message.call))
@@ -136,51 +137,44 @@ class Session:
             else:
                 call.reply.set_result(message.value)
 
-    def _on_news(
-        self, submission: Submission, news: wire.Result | wire.Accepted | wire.Event | wire.Failed
-    ) -> None:
-        if isinstance(news, wire.Result):
-            if news.payload.data is None:
-                self._download(submission, news)
+    def _on_answer(self, submission: Submission, answer: _Answer) -> None:
+        if isinstance(answer, wire.Result):
+            if answer.payload.data is None:
+                self._download(submission, answer)
             else:
-                self._on_result(submission, news, bytearray(news.payload.data))
-        elif isinstance(news, wire.Accepted):
+                self._on_result(submission, answer, bytearray(answer.payload.data))
+        elif isinstance(answer, wire.Accepted):
             submission.on_accepted()
-        elif isinstance(news, wire.Event):
-            submission.on_event(news)
-        elif news.failure.kind == "corrupt" and not news.failure.worker:  # the input was damaged on its way
-            self._send_again_or_fail(submission, news.failure.to_error())
+        elif isinstance(answer, wire.Event):
+            submission.on_event(answer)
+        elif answer.failure.kind == "corrupt" and not answer.failure.worker:
+            # The input was damaged on its way.
+            self._send_again_or_fail(submission, answer.failure.to_error())
         else:
-            self._settle(submission, news.failure.to_error())
+            self._settle(submission, answer.failure.to_error())
 
     def _download(self, submission: Submission, result: wire.Result) -> None:
         data = np.empty(result.payload.size, np.uint8).data
-
-        def write(offset: int, chunk: bytes) -> None:
-            data[offset : offset + len(chunk)] = chunk
-
-        def done(whole: bool) -> None:
-            self._link.send(wire.Withdraw(submission.token))
-            if whole:
-                self._on_result(submission, result, data)
-            else:
-                self._send(submission)
-
-        submission.download = Download(result.payload.ticket, result.payload.size, write, done)
+        done = partial(self._on_downloaded, submission, result, data)
+        submission.download = Download(result.payload.ticket, len(data), partial(_write_chunk, data), done)
         self._downloads.start(submission.download)
 
+    def _on_downloaded(self, submission: Submission, result: wire.Result, data: Buffer, whole: bool) -> None:
+        self._connection.send(wire.Withdraw(submission.token))
+        if whole:
+            self._on_result(submission, result, data)
+        else:
+            self._send(submission)
+
     def _on_result(self, submission: Submission, result: wire.Result, data: Buffer) -> None:
-        welcome = self._link.welcome
+        welcome = self._connection.welcome
         assert welcome
         violation = submission.check(result.payload, data, welcome)
         if violation:
-            violation.request_id, violation.worker, violation.peer = (
-                submission.request_id,
-                "client",
-                result.worker,
-            )
+            violation.request_id = submission.request_id
+            violation.worker, violation.peer = "client", result.worker
             log.error("%s", violation, extra=about(submission.request_id))
-            self._link.send(wire.Reject(submission.token, violation))
+            self._connection.send(wire.Reject(submission.token, violation))
         if not violation or welcome.canary_mode != "raise":
             submission.events.on_result(result.attempts)
             self._settle(submission, data)
@@ -189,9 +183,9 @@ class Session:
             self._send_again_or_fail(submission, error)
 
     def _send_again_or_fail(self, submission: Submission, error: DisaggError) -> None:
-        assert self._link.welcome
+        assert self._connection.welcome
         submission.rejections += 1
-        if submission.rejections < (submission.max_attempts or self._link.welcome.max_attempts):
+        if submission.rejections < (submission.max_attempts or self._connection.welcome.max_attempts):
             self._send(submission)
         else:
             self._settle(submission, error)
@@ -202,23 +196,23 @@ class Session:
             self._fail(self.callers, Unreachable, _FORKED)
             return
         self._timer = self._loop.call_later(_TICK_S, self._tick)
-        link, now = self._link, time.monotonic()
-        link.tick(_TICK_S)
-        if link.welcome and link.silent_s <= _DEADLINE_GRACE_S:
+        connection, now = self._connection, time.monotonic()
+        connection.tick(_TICK_S)
+        if connection.welcome and connection.silent_s <= _DEADLINE_GRACE_S:
             return
-        silence = link.describe_silence()
+        silence = connection.describe_silence()
         for submission in list(self._submissions.values()):
             submission.unheard_s += _TICK_S
             overdue = submission.timeout_s is not None and now > submission.began + submission.timeout_s
             unaccepted = submission.parcel is None or (submission.watch and not submission.accepted)
-            impatient = min(submission.unheard_s, link.silent_s) > submission.caller.patience_s
+            impatient = min(submission.unheard_s, connection.silent_s) > submission.caller.patience_s
             if unaccepted and (overdue or impatient):
                 self._give_up(submission, Unreachable(silence))
             elif overdue:
                 self._give_up(submission, RequestTimedOut(f"the deadline passed, and {silence}"))
         for call in self._calls.values():
             call.unheard_s += _TICK_S
-            if min(call.unheard_s, link.silent_s) > call.caller.patience_s and not call.reply.done():
+            if min(call.unheard_s, connection.silent_s) > call.caller.patience_s and not call.reply.done():
                 call.reply.set_exception(Unreachable(silence))
 
     def _fail(self, callers: set[Caller], request_error: type[DisaggError], message: str) -> None:
@@ -234,9 +228,13 @@ class Session:
         if submission.token in self._submissions:
             if submission.download:
                 self._downloads.cancel(submission.download)
-            self._link.send(wire.Withdraw(submission.token))
+            self._connection.send(wire.Withdraw(submission.token))
             self._settle(submission, error)
 
     def _settle(self, submission: Submission, outcome: Buffer | DisaggError) -> None:
         del self._submissions[submission.token]
         submission.settle(outcome)
+
+
+def _write_chunk(data: memoryview, offset: int, chunk: bytes) -> None:
+    data[offset : offset + len(chunk)] = chunk

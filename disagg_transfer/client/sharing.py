@@ -4,7 +4,7 @@ import asyncio
 import os
 from weakref import WeakKeyDictionary, WeakSet
 
-from disagg_transfer.client.link import Target
+from disagg_transfer.client.connection import Target
 from disagg_transfer.client.session import Session
 from disagg_transfer.client.submission import Caller
 from disagg_transfer.errors import Unreachable
@@ -13,7 +13,7 @@ _CONNECTIONS = 16  # from one event loop to one controller with one key
 
 # Weak, so that the connection of a loop that has ended closes when its clients are dropped.
 _sessions: WeakKeyDictionary[asyncio.AbstractEventLoop, WeakSet[Session]] = WeakKeyDictionary()
-_parent_s_sessions: list[Session] = []  # never collected, since their sockets are not ours to close
+_inherited_sessions: list[Session] = []  # never collected, since their sockets are not ours to close
 
 
 def join(target: Target, caller: Caller) -> Session:
@@ -35,7 +35,7 @@ def _leave_to_parent() -> None:
     for sessions in _sessions.values():
         for session in sessions:
             session.leave_to_parent()
-            _parent_s_sessions.append(session)
+            _inherited_sessions.append(session)
     _sessions.clear()
 
 

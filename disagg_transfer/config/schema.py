@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
+from disagg_transfer.addresses import is_loopback
 from disagg_transfer.config import values
 from disagg_transfer.errors import ConfigError
 from disagg_transfer.limits import GIB, MIB
@@ -41,14 +42,12 @@ class ControllerConfig:
 
     @property
     def names_loopback(self) -> bool:
-        """Whether `address` means this machine on every machine, as a host's own name does not."""
-        host = urlsplit(self.address).hostname or ""
-        return host in ("localhost", "::1") or host.startswith("127.")
+        return is_loopback(urlsplit(self.address).hostname or "")
 
 
 @dataclass(frozen=True)
 class TransferConfig:
-    transport: Annotated[Literal["auto", "rdma", "tcp"], values.choice("auto", "rdma", "tcp")] = "auto"
+    transport: Annotated[Literal["auto", "rdma", "tcp"], values.transport] = "auto"
     same_host: Switch = True
     max_sends: Count = 4
     max_receives: Count = 4

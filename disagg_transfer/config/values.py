@@ -120,6 +120,9 @@ def choice(*words: str) -> Parser:
     return parse
 
 
+transport = choice("auto", "rdma", "tcp")
+
+
 def list_of(parse_item: Parser) -> Parser:
     def parse(value: Any) -> tuple[Any, ...]:
         if not isinstance(value, list):

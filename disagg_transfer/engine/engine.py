@@ -11,9 +11,9 @@ from disagg_transfer import libc
 from disagg_transfer.engine import native
 from disagg_transfer.engine.finding import require
 from disagg_transfer.engine.host import Transport, TransportSetting, check_host, choose_transport
-from disagg_transfer.engine.janitor import Janitor
 from disagg_transfer.engine.peer import Peer, Peers
 from disagg_transfer.engine.push import Push, PushError, Range
+from disagg_transfer.engine.reaper import ConnectionReaper
 from disagg_transfer.engine.registry import Registry
 from disagg_transfer.engine.watchdog import Watchdog
 
@@ -41,7 +41,8 @@ class Engine:
     ) -> None:
         self.transport: Transport = choose_transport(transport, rdma_device)
         require(check_host(transport=self.transport, rdma_device=rdma_device, locked_bytes=0, cuda=cuda))
-        self._site, self._rdma_device = native.Site.of(host, data_ports or native.DEFAULT_PORTS), rdma_device
+        self._address = native.ListenAddress.of(host, data_ports or native.DEFAULT_PORTS)
+        self._rdma_device = rdma_device
         self._running: tuple[native.Mooncake, Watchdog] | None = None
         self._admitted: Collection[str] = ()
         self._registry = Registry(self.transport)
@@ -51,7 +52,7 @@ class Engine:
         self._calls = 0
         self._closed = False
         self._aborted = threading.Event()
-        self._janitor = Janitor(self._use_up_dead_connections)
+        self._reaper = ConnectionReaper(self._use_up_dead_connections)
         if transport == "auto":
             reason = "an RDMA port is active" if self.transport == "rdma" else "no RDMA port is usable"
             _log.info('transport "auto" chose %s: %s', self.transport, reason)
@@ -62,13 +63,13 @@ class Engine:
         It holds the GIL and borrows descriptor 2, so call it, and `admit`, from the thread that logs.
         """
         if self._running is None:
-            mooncake = native.start(self._site, self.transport, self._rdma_device)
+            mooncake = native.start(self._address, self.transport, self._rdma_device)
             self._running = mooncake, Watchdog(mooncake)
             # A thread that comes back from Mooncake while Python shuts down aborts the process.
             atexit.register(self.close)
             self.admit(self._admitted)
             if self.transport == "tcp":
-                self._janitor.start()
+                self._reaper.start()
         return self._running[0].session
 
     def publish(self) -> None:
@@ -122,7 +123,7 @@ class Engine:
         try:
             peer = self._peers.get(session, start_id)
             with self._push(peer) as push:
-                self._janitor.note_write(peer, remote_address=ranges[0][1])
+                self._reaper.note_write(peer, remote_address=ranges[0][1])
                 push.run(ranges)
         except _Closed as error:
             raise PushError(f"cannot write to {session}: {error}", started=False) from None
@@ -136,7 +137,7 @@ class Engine:
             self._calls_changed.wait_for(lambda: not self._calls, _CLOSE_GRACE_S)
             self._aborted.set()
             idle = self._calls_changed.wait_for(lambda: not self._calls, _CLOSE_ABORT_S)
-        self._janitor.stop()
+        self._reaper.stop()
         self._registry.close()
         if self._running is None:
             return

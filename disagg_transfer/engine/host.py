@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
+from disagg_transfer.addresses import look_up
 from disagg_transfer.engine.finding import Finding, refusal
 from disagg_transfer.engine.rdma_ports import rdma_ports
 
@@ -102,8 +103,8 @@ def check_memlock(locked_bytes: int) -> Finding:
 def local_address_towards(host: str) -> str:
     """The local end of the route to `host`. Connecting a UDP socket only looks the route up."""
     try:
-        family, address = resolve(host)
-        with socket.socket(family, socket.SOCK_DGRAM) as route:
+        address = look_up(host.strip("[]"))
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as route:
             route.connect((address, 9))
             return str(route.getsockname()[0])
     except OSError as error:
@@ -113,16 +114,6 @@ def local_address_towards(host: str) -> str:
             found=str(error),
             fix="correct the address, or name this host's own with --host",
         ) from None
-
-
-def resolve(host: str) -> tuple[socket.AddressFamily, str]:
-    """One numeric address for `host`. IPv4 comes first, so that peers agree on the family."""
-    try:
-        answers = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
-    except UnicodeError:
-        raise OSError(f"{host!r} is not a host name") from None
-    family, _, _, _, address = min(answers, key=lambda answer: answer[0] != socket.AF_INET)
-    return family, str(address[0])
 
 
 def _loads(library: str) -> bool:

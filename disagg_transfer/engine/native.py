@@ -4,17 +4,17 @@ import contextlib
 import ctypes
 import logging
 import os
-import socket
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from disagg_transfer import libc
+from disagg_transfer.addresses import look_up, with_port
 from disagg_transfer.engine import environment, sockets
 from disagg_transfer.engine.admission import Admission
 from disagg_transfer.engine.finding import refusal
-from disagg_transfer.engine.host import Transport, resolve
+from disagg_transfer.engine.host import Transport
 
 _log = logging.getLogger(__name__)
 
@@ -54,34 +54,30 @@ class Mooncake:
 
 
 @dataclass(frozen=True)
-class Site:
-    """Where an engine is to listen."""
-
-    family: socket.AddressFamily
+class ListenAddress:
     address: str
     interface: str
     ports: tuple[int, int]
 
     @classmethod
-    def of(cls, host: str, ports: tuple[int, int]) -> "Site":
+    def of(cls, host: str, ports: tuple[int, int]) -> "ListenAddress":
         _check_ports(ports)
-        family, address = _resolve_own(host)
-        return cls(family, address, sockets.interface_holding(address), ports)
+        address = _resolve_own(host)
+        return cls(address, sockets.interface_holding(address), ports)
 
 
-def start(site: Site, transport: Transport, rdma_device: str | None) -> Mooncake:
+def start(where: ListenAddress, transport: Transport, rdma_device: str | None) -> Mooncake:
     """Its ports admit nobody yet."""
-    with _starting, environment.starting(transport, site.ports, ipv6=site.family == socket.AF_INET6):
+    with _starting, environment.starting(transport, where.ports, ipv6=":" in where.address):
         earlier = sockets.wildcard_listeners()
-        calls, handshake_port = _initialize(site.address, transport, rdma_device, site.ports)
+        calls, handshake_port = _initialize(where.address, transport, rdma_device, where.ports)
         listeners = {port: fd for port, fd in sockets.wildcard_listeners().items() if port not in earlier}
         for fd in listeners.values():
-            sockets.confine(fd, site.interface)
+            sockets.confine(fd, where.interface)
         admission = Admission(list(listeners.values()))
         admission.admit_only(())
         sockets.hang_up_on_early_callers(listeners)
-    session = sockets.session_at(site.address, handshake_port)
-    return Mooncake(calls, session, listeners[handshake_port], admission)
+    return Mooncake(calls, with_port(where.address, handshake_port), listeners[handshake_port], admission)
 
 
 def _initialize(
@@ -133,9 +129,9 @@ def _check_ports(ports: tuple[int, int]) -> None:
         )
 
 
-def _resolve_own(host: str) -> tuple[socket.AddressFamily, str]:
+def _resolve_own(host: str) -> str:
     try:
-        return resolve(host)
+        return look_up(host.strip("[]"))
     except OSError as error:
         raise refusal(
             "host address",

@@ -1,7 +1,6 @@
 """Reaches the sockets that Mooncake opens, for which it has no settings, through their descriptors."""
 
 import contextlib
-import ipaddress
 import os
 import socket
 import struct
@@ -9,19 +8,20 @@ import time
 from collections.abc import Iterator
 
 from disagg_transfer import libc
+from disagg_transfer.addresses import is_loopback, with_port
 from disagg_transfer.engine.finding import refusal
 
 _CLOSE_WAIT = 8  # tcp_info.tcpi_state
 _ACCEPT_QUEUE = struct.Struct("24xI")  # tcp_info.tcpi_unacked, of a listener
 _EVICTION_PASSES = 200
-_LAST_DATA_RECEIVED_MS = struct.Struct("52xI")  # tcp_info.tcpi_last_data_recv
+_SILENT_MS = struct.Struct("52xI")  # tcp_info.tcpi_last_data_recv
 
 
 def interface_holding(address: str) -> str:
     interfaces = dict(libc.interface_addresses())
     if address in interfaces:
         return interfaces[address]
-    if ipaddress.ip_address(address).is_loopback:
+    if is_loopback(address):
         return "lo"
     raise refusal(
         "host address",
@@ -64,8 +64,7 @@ def hang_up_on_early_callers(listeners: dict[int, int]) -> None:
             if each.getsockname()[1] not in listeners:
                 continue
             if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                info = each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _ACCEPT_QUEUE.size)
-                queued += _ACCEPT_QUEUE.unpack(info)[0]
+                queued += _tcp_info(each, _ACCEPT_QUEUE)
             else:
                 with contextlib.suppress(OSError):  # It has gone already.
                     each.shutdown(socket.SHUT_RDWR)
@@ -85,7 +84,8 @@ def hang_up_on(sessions: set[str], *, silent_s: float) -> None:
     """Ends the unanswered handshakes with these peers, which wakes the threads that wait in them."""
     for _, each in _tcp_sockets():
         with contextlib.suppress(OSError):  # Not connected.
-            if session_at(*each.getpeername()[:2]) in sessions and _silent_s(each) >= silent_s:
+            session = with_port(*each.getpeername()[:2])
+            if session in sessions and _tcp_info(each, _SILENT_MS) / 1000 >= silent_s:
                 each.shutdown(socket.SHUT_RDWR)
 
 
@@ -99,13 +99,8 @@ def hosts_that_hung_up() -> set[str]:
     return hosts
 
 
-def session_at(address: str, port: int) -> str:
-    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-
-
-def _silent_s(connection: socket.socket) -> float:
-    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED_MS.size)
-    return float(_LAST_DATA_RECEIVED_MS.unpack(info)[0]) / 1000
+def _tcp_info(tcp: socket.socket, field: struct.Struct) -> int:
+    return int(field.unpack(tcp.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, field.size))[0])
 
 
 def _tcp_sockets() -> Iterator[tuple[int, socket.socket]]:

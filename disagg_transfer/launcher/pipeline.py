@@ -91,10 +91,8 @@ class Pipeline:
                 child.signal(signal.SIGTERM)
             while any(child.alive for child in group):
                 time.sleep(_POLL_S)
-        if failed := [
-            f"{child.name}: {child.exit_reason}" for child in (controller, *workers) if child.failed
-        ]:
-            raise DisaggError("\n".join(failed))
+        if failed := [child for child in (controller, *workers) if child.failed]:
+            raise DisaggError("\n".join(f"{child.name}: {child.exit_reason}" for child in failed))
 
     @property
     def accepts_requests(self) -> bool:
@@ -117,10 +115,10 @@ class Pipeline:
         return all(child.ready if role.handler else child.ticking for child in workers)
 
     def _spawn_worker(self, role: RoleConfig, name: str) -> Child:
-        gpus = [f"--gpus={','.join(self._gpus_by_worker[name])}"] if name in self._gpus_by_worker else []
-        return self._spawn(
-            name, ["worker", f"--role={role.name}", f"--name={name}", *self._worker_flags, *gpus]
-        )
+        flags = [f"--role={role.name}", f"--name={name}", *self._worker_flags]
+        if gpus := self._gpus_by_worker.get(name):
+            flags.append(f"--gpus={','.join(gpus)}")
+        return self._spawn(name, ["worker", *flags])
 
     def _spawn(self, name: str, arguments: list[str]) -> Child:
         child = Child(name, [*arguments, f"--config={self.config.path}"], self._log_file)

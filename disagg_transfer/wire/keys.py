@@ -1,8 +1,6 @@
 """CURVE keys. The controller and daemons share the service key; a client's key opens only the controller."""
 
-import ipaddress
 import os
-import socket
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +9,7 @@ from urllib.parse import urlsplit
 import msgspec
 import zmq
 
+from disagg_transfer.addresses import is_loopback, look_up, with_port
 from disagg_transfer.config import Config
 from disagg_transfer.errors import ConfigError
 
@@ -73,7 +72,7 @@ def service_keys(config: Config, listening_on: str) -> Keys | None:
         if keys.public != keys.service:
             raise ConfigError(f"{path}: is a client's key; security.key_file must name service.key")
         return keys
-    if not config.security.insecure and not ipaddress.ip_address(listening_on).is_loopback:
+    if not config.security.insecure and not is_loopback(listening_on):
         raise ConfigError(
             f"{config.path}: listening on {listening_on} would let other hosts in. Run `disagg-transfer "
             "keygen` and set `key_file` under [security], or set `insecure = true` there"
@@ -84,10 +83,9 @@ def service_keys(config: Config, listening_on: str) -> Keys | None:
 def resolve(host: str) -> str:
     """The IP address of a host to listen on or to find the route to; IPv4 if it has one."""
     try:
-        found = socket.getaddrinfo("0.0.0.0" if host == "*" else host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
+        return look_up("0.0.0.0" if host == "*" else host)
+    except OSError as error:
         raise ConfigError(f"cannot resolve the host {host!r}: {error}") from None
-    return str(min(found, key=lambda entry: entry[0])[4][0])
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -96,4 +94,4 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def join_address(host: str, port: int) -> str:
-    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    return f"tcp://{with_port(host, port)}"

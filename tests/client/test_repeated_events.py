@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from disagg_transfer import Overloaded, Restarted
-from disagg_transfer.client import trail
+from disagg_transfer.client import event_hashes
 from disagg_transfer.client.events import Events, unpacked
 from disagg_transfer.limits import BACKLOG_BYTES, MIB
 from disagg_transfer.payload import pack_value
@@ -112,7 +112,7 @@ def test_a_reader_that_turns_to_restarts_never_holds_half_an_attempt():
 
 
 def test_what_is_remembered_is_bounded_and_still_shows_a_late_difference(monkeypatch):
-    monkeypatch.setattr(trail, "_STEPS_KEPT", 10)
+    monkeypatch.setattr(event_hashes, "_STEPS_KEPT", 10)
     reader = having_read("b", *range(20))
     tracemalloc.start()
     for value in range(20, 2000):

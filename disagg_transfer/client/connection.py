@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import zmq
 
-from disagg_transfer.client.descriptors import make_room, no_room
+from disagg_transfer.client.descriptors import out_of_descriptors, require_descriptors
 from disagg_transfer.client.process import process
 from disagg_transfer.config import values
 from disagg_transfer.errors import ConfigError, Unreachable
@@ -19,7 +19,7 @@ from disagg_transfer.wire.sockets import Dialer
 _FROM_CONTROLLER = Decoder[Message](ToClient)
 _SILENCE_S = 10.0  # the controller pings four times a second
 _REDIAL_AFTER_S = 0.1
-_LAST_WORDS_MS = 500
+_LINGER_MS = 500
 _HANDSHAKES = 2  # one can also fail because the controller died in it
 _DESCRIPTORS = 4  # the connection, ZMQ's socket, and the two ends of its monitor
 _FORK_REDIALS = 3  # a program that forks all the time must still get through
@@ -39,7 +39,7 @@ class Target:
         return cls(checked, None if key_file is None else load_keys(key_file))
 
 
-class Link:
+class ControllerConnection:
     def __init__(
         self,
         target: Target,
@@ -54,7 +54,7 @@ class Link:
         self._fork_marks, self._fork_redials = process.fork_marks, 0
         self._failed_handshakes = 0
         self._was_let_in = False
-        self._obstacle: str | None = None  # why the last try to connect failed
+        self._last_dial_error: str | None = None
         self._dialed_s = 0.0
         self.welcome: Welcome | None = None  # None while there is no connection
         self.silent_s = 0.0
@@ -73,11 +73,11 @@ class Link:
             self._on_lost(None)
 
     def describe_silence(self) -> str:
-        reason = self._obstacle or "is it running?"
+        reason = self._last_dial_error or "is it running?"
         return f"the controller at {self._target.address} did not answer; {reason}"
 
     def close(self) -> None:
-        self._dialer.close(_LAST_WORDS_MS if self.welcome else 0)
+        self._dialer.close(_LINGER_MS if self.welcome else 0)
         self._closed, self.welcome = True, None
 
     def leave_to_parent(self) -> None:
@@ -87,7 +87,7 @@ class Link:
     def _dial(self) -> None:
         try:
             context = process.context()
-            make_room(_DESCRIPTORS)
+            require_descriptors(_DESCRIPTORS)
             self._dialer = Dialer(
                 context,
                 self._target.address,
@@ -97,7 +97,7 @@ class Link:
                 on_lost=self._on_lost,
             )
         except zmq.ZMQError as error:
-            raise no_room(error.strerror) from None
+            raise out_of_descriptors(error.strerror) from None
         self._dialer.send(Hello(PROTOCOL_VERSION))
         self._dialer.flush_soon()
 
@@ -107,7 +107,7 @@ class Link:
             try:
                 self._dial()
             except Unreachable as error:
-                self._obstacle = str(error)
+                self._last_dial_error = str(error)
                 self._on_lost(None)
 
     def _on_messages(self, messages: list[Message]) -> None:
@@ -119,7 +119,12 @@ class Link:
                     self._fork_redials += 1
                     self._on_lost(None)
                     return
-                self.welcome, self._was_let_in, self._obstacle, self._fork_redials = message, True, None, 0
+                self.welcome, self._was_let_in, self._last_dial_error, self._fork_redials = (
+                    message,
+                    True,
+                    None,
+                    0,
+                )
                 self._on_welcome(message)
             elif isinstance(message, Refused | Stranger):
                 self._on_lost(None)
@@ -138,7 +143,7 @@ class Link:
         if handshake_failure:
             self._failed_handshakes += 1
             hint = "" if self._target.keys else "; this client has no key_file"
-            self._obstacle = handshake_failure + hint
+            self._last_dial_error = handshake_failure + hint
             # Behind a proxy, a controller that is restarting also hangs up during the handshake.
             if self._failed_handshakes >= _HANDSHAKES and not self._was_let_in:
-                self._on_refusal(self._obstacle)
+                self._on_refusal(self._last_dial_error)

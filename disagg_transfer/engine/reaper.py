@@ -25,7 +25,7 @@ class _LastWrite:
     failures: int = 0
 
 
-class Janitor:
+class ConnectionReaper:
     def __init__(self, try_peer: Callable[[Peer, int], bool]) -> None:
         self._try_peer = try_peer
         self._lock = threading.Lock()
@@ -33,7 +33,7 @@ class Janitor:
         self._stopped = threading.Event()
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="engine-janitor", daemon=True).start()
+        threading.Thread(target=self._run, name="engine-reaper", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()

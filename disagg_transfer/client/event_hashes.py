@@ -7,10 +7,10 @@ import xxhash
 
 from disagg_transfer.payload.format import Stored, read_manifest
 
-_STEPS_KEPT = 16384  # past these, a difference shows only once the two trails are equally long
+_STEPS_KEPT = 16384  # past these, a difference shows only once both sequences are equally long
 
 
-class Trail:
+class EventHashes:
     def __init__(self) -> None:
         self.length = 0
         self._hash = 0  # of all the values
@@ -18,15 +18,13 @@ class Trail:
 
     def add(self, packed: bytes) -> None:
         data = memoryview(packed)
-        manifest = read_manifest(lambda offset, size: data[offset : offset + size], len(data), limited=True)[
-            0
-        ]
+        manifest, *_ = read_manifest(lambda start, size: data[start : start + size], len(data), limited=True)
         self._hash = xxhash.xxh3_64_intdigest(f"{self._hash} {_spelled(manifest, data)}".encode())
         self.length += 1
         if self.length <= _STEPS_KEPT:
             self._steps.append(self._hash)
 
-    def may_begin_with(self, other: "Trail") -> bool:
+    def may_begin_with(self, other: "EventHashes") -> bool:
         """`other` is no longer than this one, and not empty."""
         if other.length == self.length:
             return other._hash == self._hash

@@ -1,0 +1,25 @@
+"""Hosts' names and IP addresses."""
+
+import ipaddress
+import socket
+
+
+def is_loopback(host: str) -> bool:
+    """Whether it means this machine on every machine, as a host's own name does not. Looks nothing up."""
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def look_up(host: str) -> str:
+    """One IP address of `host`, or OSError. IPv4 comes first, so that peers agree on the family."""
+    try:
+        answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise OSError(f"{host!r} is not a host name") from None
+    return str(min(answers, key=lambda answer: answer[0] != socket.AF_INET)[4][0])
+
+
+def with_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
