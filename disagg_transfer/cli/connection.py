@@ -1,44 +1,32 @@
 """Finds the controller and the key that a command's flags name."""
 
-from collections.abc import Iterator
+import inspect
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from disagg_transfer.cli.options import duration
+from disagg_transfer.cli import options
 from disagg_transfer.cli.terminal import print_json
 from disagg_transfer.config import ControllerConfig, load_config
 from disagg_transfer.errors import DisaggError, RequestFailed
 
-if TYPE_CHECKING:
-    from disagg_transfer.client.blocking import Client
+Command = Callable[..., None]
 
 
-@dataclass(frozen=True)
-class Contact:
-    address: str
-    key_file: Path | None = None
-
-    @classmethod
-    def of(
-        cls, config: Path | None, address: str | None, key_file: Path | None, *, as_service: bool = False
-    ) -> "Contact":
-        """Flags win over the file. Of its two keys, the client's comes first unless `as_service`."""
-        if config is None:
-            return cls(address or ControllerConfig.address, key_file)
-        settings = load_config(config)
-        names = [settings.security.client_key_file, settings.security.key_file]
-        named = [path for name in (names[::-1] if as_service else names) if (path := settings.beside(name))]
-        present = [path for path in named if _exists(path)]
-        return cls(address or settings.controller.address, key_file or next(iter(present + named), None))
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:  # in a folder that is closed to this user
-        return False
+def find_controller(
+    config: Path | None, address: str | None, key_file: Path | None, *, as_service: bool = False
+) -> tuple[str, Path | None]:
+    """Flags win over the file. Of its two keys, the client's comes first unless `as_service`."""
+    if config is None:
+        return address or ControllerConfig.address, key_file
+    settings = load_config(config)
+    names = [settings.security.client_key_file, settings.security.key_file]
+    named = [path for name in (names[::-1] if as_service else names) if (path := settings.beside(name))]
+    present = [path for path in named if os.path.exists(path)]  # Path.exists raises in a closed folder
+    return address or settings.controller.address, key_file or next(iter(present + named), None)
 
 
 @contextmanager
@@ -54,20 +42,33 @@ def errors_as_json(wanted: bool) -> Iterator[None]:
         raise
 
 
-@contextmanager
-def connected(
-    config: Path | None,
-    address: str | None,
-    key_file: Path | None,
-    connect_timeout: str,
-    as_json: bool,
-    *,
-    as_service: bool = False,
-) -> Iterator["Client"]:
-    from disagg_transfer.client.blocking import Client
+def with_client(command: Command, *, as_service: bool = False) -> Command:
+    """Gives `command(client, as_json, ...)` the flags that its first two arguments are made from."""
 
-    with errors_as_json(as_json):
-        contact = Contact.of(config, address, key_file, as_service=as_service)
-        patience_s = duration("connect-timeout", connect_timeout)
-        with Client(contact.address, contact.key_file, connect_timeout=patience_s) as client:
-            yield client
+    def run(
+        *,
+        config: options.OptionalConfigFile = None,
+        address: options.Address = None,
+        key_file: options.KeyFile = None,
+        connect_timeout: options.ConnectTimeout = options.CONNECT_TIMEOUT,
+        as_json: options.Json = False,
+        **own_flags: Any,
+    ) -> None:
+        from disagg_transfer.client.blocking import Client
+
+        with errors_as_json(as_json):
+            address, key_file = find_controller(config, address, key_file, as_service=as_service)
+            patience_s = options.duration("connect-timeout", connect_timeout)
+            with Client(address, key_file, connect_timeout=patience_s) as client:
+                command(client, as_json, **own_flags)
+
+    # typer reads the flags from a function's signature and annotations.
+    _client, _as_json, *own = inspect.signature(command).parameters.values()
+    *shared, _own_flags = inspect.signature(run).parameters.values()
+    run.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in own + shared}
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    return run
+
+
+with_service_client = partial(with_client, as_service=True)
