@@ -52,13 +52,13 @@ def _as_child(parent: int | None, error_fd: int | None) -> Iterator[None]:
 
 
 @contextmanager
-def _endpoints(metrics: str | None, service: Service) -> Iterator["Endpoints | None"]:
+def _endpoints(metrics: str | None, service: Service, roles: list[str]) -> Iterator["Endpoints | None"]:
     if not metrics:
         yield None
         return
     from disagg_transfer.monitoring.endpoints import Endpoints
 
-    with Endpoints(*flag("metrics", host_and_port, metrics), service) as endpoints:
+    with Endpoints(*flag("metrics", host_and_port, metrics), service, roles) as endpoints:
         yield endpoints
 
 
@@ -77,12 +77,12 @@ def controller(
 
         configure_logging("controller", *log_settings(log_level, log_format))
         settings, service = load_config(config), Service()
-        with _endpoints(metrics, service) as endpoints:
-            server = ControllerServer(settings, service)
+        with _endpoints(metrics, service, [role.name for role in settings.roles]) as endpoints:
+            server = ControllerServer(settings, service, endpoints.phases.observe if endpoints else None)
             if endpoints:
                 from disagg_transfer.monitoring.controller import watch_controller
 
-                endpoints.start(watch_controller(server.core))
+                endpoints.start(watch_controller(server.core, endpoints.phases))
             await server.run()
 
     with _as_child(parent, error_fd):
@@ -120,8 +120,10 @@ def worker(
     """Run one worker's daemon in the foreground. It starts and supervises its runners."""
 
     async def serve() -> None:
-        from disagg_transfer.daemon.options import WorkerOptions
-        from disagg_transfer.daemon.server import DaemonServer, worker_name
+        from disagg_transfer.daemon.core import DaemonCore
+        from disagg_transfer.daemon.io.options import WorkerOptions
+        from disagg_transfer.daemon.io.server import DaemonServer, worker_name
+        from disagg_transfer.diagnostics.faults import PerturbingCore
 
         settings, logging = load_config(config), log_settings(log_level, log_format)
         served = settings.role(role)
@@ -131,13 +133,14 @@ def worker(
             chosen, host, control_port, ports, rdma_device, split_gpus(gpus), runtime_dir, *logging
         )
         configure_logging(chosen, *logging)
-        service = Service()
-        with _endpoints(metrics, service) as endpoints:
-            server = DaemonServer(settings, served, options, service)
+        service, core = Service(), PerturbingCore if settings.perturbation.probability else DaemonCore
+        with _endpoints(metrics, service, [served.name]) as endpoints:
+            observer = endpoints.phases.observe if endpoints else None
+            server = DaemonServer(settings, served, options, service, observer, core)
             if endpoints:
                 from disagg_transfer.monitoring.daemon import watch_daemon
 
-                endpoints.start(watch_daemon(server.core))
+                endpoints.start(watch_daemon(server.core, endpoints.phases))
             await server.run()
 
     with _as_child(parent, error_fd):

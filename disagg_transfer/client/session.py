@@ -17,7 +17,7 @@ from disagg_transfer.errors import DisaggError, RequestCancelled, RequestFailed,
 from disagg_transfer.logs import about
 from disagg_transfer.payload.format import Buffer
 from disagg_transfer.wire import client as wire
-from disagg_transfer.wire.common import Chunk, Fetch, Message
+from disagg_transfer.wire.common import Fetch, Fetched, Message
 from disagg_transfer.wire.downloads import Download, Downloads
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Session:
         self._connection = ControllerConnection(
             target, on_welcome=self._on_welcome, on_message=self._on_message, on_refusal=self._on_refusal
         )
-        self._downloads = Downloads(self._connection.send)
+        self._downloads = Downloads[tuple[Submission, wire.Result, Buffer]](self._connection.send)
         self._timer = self._loop.call_later(_TICK_S, self._tick)
 
     def check_loop(self) -> None:
@@ -121,12 +121,13 @@ class Session:
         if isinstance(message, _Answer):
             if submission := self._submissions.get(message.token):
                 self._on_answer(submission, message)
-        elif isinstance(message, Chunk):
-            self._downloads.on_chunk(message)
+        elif isinstance(message, Fetched):
+            if download := self._downloads.on_fetched(message):
+                self._on_downloaded(*download.owner, download.whole)
         elif isinstance(message, Fetch):
             submission = self._submissions.get(message.ticket)
             data = memoryview(submission.data if submission else b"")
-            self._connection.send(Chunk(bytes(data[message.offset : message.offset + message.size])))
+            self._connection.send(Fetched(bytes(data[message.offset : message.offset + message.size])))
         elif (
             isinstance(message, wire.Reply)
             and (call := self._calls.get(message.call))
@@ -155,8 +156,8 @@ class Session:
 
     def _download(self, submission: Submission, result: wire.Result) -> None:
         data = np.empty(result.payload.size, np.uint8).data
-        done = partial(self._on_downloaded, submission, result, data)
-        submission.download = Download(result.payload.ticket, len(data), partial(_write_chunk, data), done)
+        owner = submission, result, data
+        submission.download = Download(result.payload.ticket, len(data), partial(_write_chunk, data), owner)
         self._downloads.start(submission.download)
 
     def _on_downloaded(self, submission: Submission, result: wire.Result, data: Buffer, whole: bool) -> None:

@@ -58,7 +58,7 @@ class Submission:
         self.pipeline: str | None = None
         self.unheard_s = 0.0
         self.rejections = 0
-        self.download: Download | None = None
+        self.download: Download[Any] | None = None
         self.accepted = self.over = False
         self._outcome: Buffer | DisaggError | None = None
         self._result: dict[str, Any] | None = None

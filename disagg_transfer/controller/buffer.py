@@ -66,7 +66,9 @@ class Buffer:
         if size <= self._budget_bytes:
             return None
         budget = format_size(self._budget_bytes)
-        return Failure("payload", f"{what} of {format_size(size)} is larger than controller.buffer ({budget})")
+        return Failure(
+            "payload", f"{what} of {format_size(size)} is larger than controller.buffer ({budget})"
+        )
 
     def has_room_for_input(self, client: Client, size: int, allowance: int) -> bool:
         reserve = self._budget_bytes // _RESERVE

@@ -61,7 +61,9 @@ class Calls:
         if id := self._open(forward.worker, _Caller(sender, forward.id)):
             self._sends[sender, forward.id] = id
             payload = replace(forward.payload, origin=sender.registration.origin)
-            self._outbox.append((self.open[id][0].peer, wire.Deliver(id, payload, forward.timeout_s, forward.key)))
+            self._outbox.append(
+                (self.open[id][0].peer, wire.Deliver(id, payload, forward.timeout_s, forward.key))
+            )
 
     def on_landed(self, worker: Worker, landed: wire.Landed) -> None:
         called, caller = self.open.get(landed.id, (None, None))
@@ -84,7 +86,9 @@ class Calls:
 
     def on_worker_gone(self, worker: Worker) -> None:
         for id, (_, caller) in list(self.open.items()):
-            self.on_settled(worker, wire.Settled(id, Failure("unreachable", f"worker {worker.name} went away")))
+            self.on_settled(
+                worker, wire.Settled(id, Failure("unreachable", f"worker {worker.name} went away"))
+            )
             if caller.who is worker:
                 self.on_verdict(worker, wire.Verdict(caller.call, keep=False))
 
@@ -93,7 +97,9 @@ class Calls:
         if name not in self._workers:
             self._settle(caller, no_such_worker(name))
         elif len(self.open) >= MAX_CALLS:
-            self._settle(caller, Failure("overloaded", f"{MAX_CALLS} flushes and direct transfers are under way"))
+            self._settle(
+                caller, Failure("overloaded", f"{MAX_CALLS} flushes and direct transfers are under way")
+            )
         else:
             self.open[id := next(self._ids)] = self._workers[name], caller
             return id

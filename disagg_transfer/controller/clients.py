@@ -61,7 +61,11 @@ class Clients:
 
     def on_submit(self, client: Client, submit: wire.Submit) -> None:
         known = self._requests.by_id_and_token.get((submit.request_id, submit.token))
-        if known and client.requests.get(submit.token, known) is known and self._attach(client, known, submit):
+        if (
+            known
+            and client.requests.get(submit.token, known) is known
+            and self._attach(client, known, submit)
+        ):
             return
         # What a request may hold here: its input, its params, and one inline payload between roles.
         chunk, size = submit.payload, submit.payload.size + len(submit.params) + INLINE_BYTES
@@ -110,7 +114,9 @@ class Clients:
         if (download := client.downloads.on_fetched(fetched)) and download.whole:
             self._accept(client, download.owner)
         elif download:
-            self._scheduler.finish(download.owner, Failure("payload", "the client did not send all of its input"))
+            self._scheduler.finish(
+                download.owner, Failure("payload", "the client did not send all of its input")
+            )
 
     def on_result_fetched(self, worker: Worker, fetched: Fetched) -> None:
         if not (download := worker.downloads.on_fetched(fetched)):
@@ -134,7 +140,9 @@ class Clients:
         requests = list(client.requests.values())
         for request in requests:
             request.client, request.abandoned = None, failure is None
-        for request in reversed(requests):  # last first, so that ending one does not hand its place to the next
+        for request in reversed(
+            requests
+        ):  # last first, so that ending one does not hand its place to the next
             self._scheduler.finish(request, failure or Failure("cancelled", "its client went away"))
         for held in client.results.values():
             self._buffer.free(held)
@@ -200,7 +208,9 @@ class Clients:
         client.input_bytes += request.charged_bytes
         if submit.watch:
             self._outbox.append((client.peer, wire.Accepted(request.token)))
-        if earlier is not client and request.emitted:  # some events may have gone down with the old connection
+        if (
+            earlier is not client and request.emitted
+        ):  # some events may have gone down with the old connection
             self._scheduler.start_over(request)
         self._scheduler.advance(request)
         return True

@@ -31,7 +31,16 @@ from disagg_transfer.controller.shedding import Shedding
 from disagg_transfer.controller.workers import Outbox, Worker, Workers
 from disagg_transfer.wire import client as from_client
 from disagg_transfer.wire import worker as from_worker
-from disagg_transfer.wire.common import Failure, Fetch, Fetched, Message, PhaseObserver, Ping, Refused, Stranger
+from disagg_transfer.wire.common import (
+    Failure,
+    Fetch,
+    Fetched,
+    Message,
+    PhaseObserver,
+    Ping,
+    Refused,
+    Stranger,
+)
 
 log = logging.getLogger(__name__)
 
@@ -51,16 +60,24 @@ class ControllerCore:
     ) -> None:
         self.config, self.bad_messages = config, 0
         self.outbox: Outbox = []
-        self.graph, self.clock, self.requests = graph, clock, requests = graph or Graph.of(config), Clock(), Requests()
+        self.graph, self.clock, self.requests = graph, clock, requests = (
+            graph or Graph.of(config),
+            Clock(),
+            Requests(),
+        )
         ids, outbox, mode = new_ids(source), self.outbox, config.canary.mode
         self.placements = placements = [Placement(role.policy) for role in config.roles]
         self.workers = workers = Workers(config, graph, clock, outbox)
         self.health = health = Health(placements, clock, mode)
         self.buffer = buffer = Buffer(config.controller.buffer_bytes, mode == "raise", clock, source)
         self._grants, self._shedding = grants, shedding = AdvanceGrants(outbox), Shedding(graph, placements)
-        self.scheduler = scheduler = Scheduler(graph, requests, placements, buffer, grants, clock, ids, outbox)
+        self.scheduler = scheduler = Scheduler(
+            graph, requests, placements, buffer, grants, clock, ids, outbox
+        )
         self.outcomes = outcomes = Outcomes(scheduler, placements, shedding.paces, health, outbox, observer)
-        self.clients = clients = Clients(config, graph, requests, buffer, scheduler, outcomes, clock, ids, outbox)
+        self.clients = clients = Clients(
+            config, graph, requests, buffer, scheduler, outcomes, clock, ids, outbox
+        )
         self.calls = calls = Calls(workers.by_name, placements, ids, outbox)
         self.drains = Drains(requests, placements, scheduler, clock, outbox)
         self._excused_until = 0.0  # a worker that is lost before then gave up on a stalled controller
@@ -104,7 +121,9 @@ class ControllerCore:
         """When `wake` must be called."""
         return min(self.requests.next_deadline, self.scheduler.review_at)
 
-    def on_messages(self, peer: Hashable, messages: Iterable[Message], now: float, trusted: bool = True) -> None:
+    def on_messages(
+        self, peer: Hashable, messages: Iterable[Message], now: float, trusted: bool = True
+    ) -> None:
         self._set_time(now)
         for message in messages:
             kind = type(message)
@@ -204,7 +223,9 @@ class ControllerCore:
         return {
             "pipeline": self.config.name,
             "requests": reports.describe_requests(self.requests),
-            "roles": list(map(reports.describe_role, self.graph.roles, self.placements, self.outcomes.totals)),
+            "roles": list(
+                map(reports.describe_role, self.graph.roles, self.placements, self.outcomes.totals)
+            ),
             "workers": [reports.describe_worker(worker) for worker in everyone],
             "clients": len(self.clients.by_peer),
             "buffered_bytes": self.buffer.input_bytes + self.buffer.result_bytes,
@@ -287,7 +308,9 @@ class ControllerCore:
 
     def _on_trace(self, client: Client, call: from_client.Trace) -> None:
         request = self.requests.by_id.get(call.request_id)
-        self._reply(client, call, request and reports.describe_trace(request, self.graph.names, self.clock.now))
+        self._reply(
+            client, call, request and reports.describe_trace(request, self.graph.names, self.clock.now)
+        )
 
     def _on_drain(self, client: Client, call: from_client.Drain) -> None:
         if worker := self.workers.by_name.get(call.worker):

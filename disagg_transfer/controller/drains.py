@@ -15,7 +15,12 @@ from disagg_transfer.wire.worker import Dismissed
 
 class Drains:
     def __init__(
-        self, requests: Requests, placements: list[Placement], scheduler: Scheduler, clock: Clock, outbox: Outbox
+        self,
+        requests: Requests,
+        placements: list[Placement],
+        scheduler: Scheduler,
+        clock: Clock,
+        outbox: Outbox,
     ) -> None:
         self._requests, self._placements, self._scheduler = requests, placements, scheduler
         self._clock, self._outbox = clock, outbox

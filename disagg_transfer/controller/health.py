@@ -45,7 +45,9 @@ class Health:
             return
         placement = self._placements[worker.role.index]
         if any(other.in_rotation and other.failures < FAILURES_IN_A_ROW for other in placement.workers):
-            self._bench(worker, min(2.0**worker.rests, _LONGEST_REST_S), f"failed {worker.failures} jobs in a row")
+            self._bench(
+                worker, min(2.0**worker.rests, _LONGEST_REST_S), f"failed {worker.failures} jobs in a row"
+            )
             worker.rests += 2.0**worker.rests < _LONGEST_REST_S
             return
         for each in placement.workers:  # all fail, so the requests are more likely at fault

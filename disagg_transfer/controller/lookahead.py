@@ -17,8 +17,11 @@ PATIENCE_S = 0.1
 _QUICK_JOB_S = 0.002
 
 
-def pace(worker: Worker, timings: Timings, placement: Placement) -> None:
-    if timings.path != "inline" or timings.load_s + timings.compute_s + timings.stage_s > _QUICK_JOB_S:
+def pace(worker: Worker, timings: Timings | None, placement: Placement) -> None:
+    """Call with each job's timings, or with none if it was handed back."""
+    if timings is None:
+        worker.lookahead = 0
+    elif timings.path != "inline" or timings.load_s + timings.compute_s + timings.stage_s > _QUICK_JOB_S:
         worker.lookahead //= 2
     elif placement.queue and worker.lookahead < LOOKAHEAD_JOBS:
         worker.lookahead += 1
@@ -35,7 +38,7 @@ def recalls(placement: Placement, now: float) -> list[Assignment]:
         places = worker.registration.concurrency
         for position, job in _stuck(worker, now):
             if position >= places + PREFETCHED_JOBS:
-                worker.lookahead, job.recalled_for = 0, worker
+                job.recalled_for = worker
             elif other := _better_place(job, position >= places, free, now):
                 job.recalled_for, other.free_since = other, now
                 free[other] += 1

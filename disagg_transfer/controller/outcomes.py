@@ -65,10 +65,14 @@ class Outcomes:
                 self._observer(worker.role.name, seconds)
             scheduler.complete(task, worker, done.chunks)
         else:
-            self._outbox += [(worker.peer, wire.Drop(each.ticket)) for each in done.chunks if each.data is None]
+            self._outbox += [
+                (worker.peer, wire.Drop(each.ticket)) for each in done.chunks if each.data is None
+            ]
         scheduler.dispatch(self._placements[index])
 
     def on_ended(self, worker: Worker, ended: wire.Ended) -> None:
+        if ended.retry == "returned":
+            lookahead.pace(worker, None, self._placements[worker.role.index])
         if job := worker.jobs.get(ended.job):
             if job.task and ended.retry != "crashed" and ended.failure and ended.failure.kind == "handler":
                 self._health.on_failure(worker)
@@ -124,7 +128,9 @@ class Outcomes:
             task.avoid += (worker,)
         if ended.output_bytes:
             task.output_bytes = ended.output_bytes
-            task.output_bytes, retry = (0, retry) if placement.too_small(task) else (ended.output_bytes, "free")
+            task.output_bytes, retry = (
+                (0, retry) if placement.too_small(task) else (ended.output_bytes, "free")
+            )
         if failure.kind == "corrupt" and ended.maker - 1 == CLIENT and _input_is_damaged(request):
             request.abandoned = True  # only the client has a good copy; naming no worker asks it for that
             self._scheduler.finish(request, replace(failure, role=role))

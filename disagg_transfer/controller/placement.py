@@ -17,7 +17,9 @@ def has_room(worker: Worker) -> bool:
     if worker.held_flushes or worker.isolating or worker.unread_bytes >= UNREAD_BYTES:
         return False
     places = worker.registration.concurrency + PREFETCHED_JOBS + worker.lookahead
-    return len(worker.jobs) + worker.report.stale_jobs < (places if worker.failures < FAILURES_IN_A_ROW else 1)
+    return len(worker.jobs) + worker.report.stale_jobs < (
+        places if worker.failures < FAILURES_IN_A_ROW else 1
+    )
 
 
 def fits(task: Task, worker: Worker) -> bool:
@@ -76,7 +78,9 @@ class Placement:
     def forget_lost(self, now: float) -> None:
         if len(self._known) > len(self.workers):
             for worker in list(self._known.values()):
-                if worker.gone_at is not None and (worker.dismissed or now > worker.gone_at + _MAY_RETURN_FOR_S):
+                if worker.gone_at is not None and (
+                    worker.dismissed or now > worker.gone_at + _MAY_RETURN_FOR_S
+                ):
                     del self._known[worker.name]
 
     def too_small(self, task: Task) -> list[Worker]:

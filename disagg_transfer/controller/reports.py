@@ -72,7 +72,9 @@ def describe_request(request: Request, roles: list[str]) -> dict[str, Any]:
         "worker": job.worker.name if job else None,
         "attempts": dict(zip(roles, request.attempts, strict=True)),
         "error": request.failure.message if request.failure else None,
-        "history": [{"state": _public_name(role, state), "at_s": at - began} for role, state, at in request.history],
+        "history": [
+            {"state": _public_name(role, state), "at_s": at - began} for role, state, at in request.history
+        ],
     }
 
 

@@ -123,12 +123,16 @@ class Scheduler:
         request, now, placement = task.request, self._clock.now, self._placements[task.role.index]
         behind = len(worker.jobs) + worker.report.stale_jobs >= worker.registration.concurrency
         attempt = request.attempts[task.role.index] + 1
-        job = task.assignment = Assignment(next(self._ids), worker, task, attempt, task.queued_at, now, behind)
+        job = task.assignment = Assignment(
+            next(self._ids), worker, task, attempt, task.queued_at, now, behind
+        )
         worker.jobs[job.id], placement.unstarted[job], worker.isolating = job, None, task.group_limit == 1
         request.assignments.append(job)
         del request.assignments[:-KEPT_STEPS]
         inputs: list[wire.Input] = []
-        assign = wire.Assign(job.id, request.token, request.id, attempt, inputs, request.deadline - now, request.params)
+        assign = wire.Assign(
+            job.id, request.token, request.id, attempt, inputs, request.deadline - now, request.params
+        )
         self._outbox.append((worker.peer, assign))
         job.unread_bytes = len(request.params)
         for source in task.role.sources:
@@ -227,7 +231,10 @@ class Scheduler:
 
     def refuse_if_too_large(self, task: Task) -> bool:
         if workers := self._placements[task.role.index].too_small(task):
-            role, limits = task.role.name, max((each.registration for each in workers), key=lambda each: each.largest_input_bytes)
+            role, limits = (
+                task.role.name,
+                max((each.registration for each in workers), key=lambda each: each.largest_input_bytes),
+            )
             sizes = limits.receive_pool_bytes, limits.overflow_bytes
             failure = wire.too_large(task.input_bytes, f"role {role}", "receive_pool", *sizes)
             if task.input_bytes <= limits.largest_input_bytes:
@@ -272,7 +279,9 @@ class Scheduler:
             elif output and output.holder and was != "queued":
                 for chunk in output.chunks:
                     if chunk.data is None:
-                        self._outbox.append((output.holder.peer, wire.Keep(chunk.ticket, bool(output.suspect))))
+                        self._outbox.append(
+                            (output.holder.peer, wire.Keep(chunk.ticket, bool(output.suspect)))
+                        )
 
     def _withdraw(self, task: Task) -> None:
         if job := task.assignment:
@@ -297,7 +306,9 @@ class Scheduler:
             self._grants.on_pushed(output.holder, job.worker)
         if all(request.tasks[follower].state in HAS_INPUTS for follower in self._graph.followers[source]):
             peer = output.holder.peer
-            self._outbox += [(peer, wire.Delivered(each.ticket)) for each in output.chunks if each.data is None]
+            self._outbox += [
+                (peer, wire.Delivered(each.ticket)) for each in output.chunks if each.data is None
+            ]
 
     def _chain(self, request: Request, index: int) -> int:
         digest = 0
@@ -323,16 +334,23 @@ class Scheduler:
         if held:
             if unfetched := client.results.get(request.token):
                 self._buffer.free(unfetched)
-            client.results[request.token], payload = held, Parcel(payload.size, payload.seal, ticket=held.ticket)
+            client.results[request.token], payload = (
+                held,
+                Parcel(payload.size, payload.seal, ticket=held.ticket),
+            )
         result = to_client.Result(request.token, payload, output.maker.name)
         if max(request.attempts) > 1:
-            result.attempts = {role: n for role, n in zip(self._graph.names, request.attempts, strict=True) if n > 1}
+            result.attempts = {
+                role: n for role, n in zip(self._graph.names, request.attempts, strict=True) if n > 1
+            }
         self._outbox.append((client.peer, result))
 
     def _move(self, task: Task, state: TaskState, shown: bool = True) -> None:
         history = task.request.history
         if state not in MOVES[task.state]:
-            raise AssertionError(f"a task of {task.request.id!r} cannot go from {task.state} to {state}: {history}")
+            raise AssertionError(
+                f"a task of {task.request.id!r} cannot go from {task.state} to {state}: {history}"
+            )
         task.state = state
         if shown:
             history.append((task.role.name, state, self._clock.now))

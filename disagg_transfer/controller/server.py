@@ -1,7 +1,6 @@
 """The socket and timers around the controller's core."""
 
 import asyncio
-import ipaddress
 import logging
 import math
 import random
@@ -10,6 +9,7 @@ from typing import Any
 
 import zmq
 
+from disagg_transfer.addresses import is_loopback
 from disagg_transfer.config import Config
 from disagg_transfer.controller.clients import STALLED_AFTER_S
 from disagg_transfer.controller.core import TICK_S, ControllerCore
@@ -54,7 +54,7 @@ class ControllerServer:
             )
             try:
                 log.info("listening on %s for pipeline %s", self._listener.address, self._config.name)
-                if not (settings.bind or settings.names_loopback) and ipaddress.ip_address(host).is_loopback:
+                if not (settings.bind or settings.names_loopback) and is_loopback(host):
                     log.warning(
                         "%s is the loopback address %s here, so no other host can connect; to let them, set "
                         'bind = "tcp://0.0.0.0:%d" under [controller]',

@@ -66,7 +66,10 @@ class Shedding:
                     ahead += 1
                 else:
                     reason = f"role {task.role.name} is overloaded: behind {ahead} waiting requests"
-                    yield task, f"{reason}, this one would take about {expected_s:.3g} s, and has {left_s:.3g} s"
+                    yield (
+                        task,
+                        f"{reason}, this one would take about {expected_s:.3g} s, and has {left_s:.3g} s",
+                    )
 
     def _after_s(self, index: int) -> float:
         followers = self._graph.followers[index]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Hashable
+from urllib.parse import urlsplit
 
+from disagg_transfer.addresses import is_loopback
 from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.config import Config
 from disagg_transfer.controller.graph import Graph, Role
@@ -92,7 +94,9 @@ class Workers:
         role = self._graph.roles[self._graph.names.index(register.role)]
         downloads = Downloads[Request](lambda fetch: self._outbox.append((peer, fetch)))
         report = wire.Report("starting", 0, [], wire.Usage(), wire.Counters())
-        worker = self.by_peer[peer] = self.by_name[name] = Worker(peer, name, role, register, downloads, report)
+        worker = self.by_peer[peer] = self.by_name[name] = Worker(
+            peer, name, role, register, downloads, report
+        )
         earlier = self.gone.pop(name, None)
         if earlier and earlier.registration.origin.start_id == register.origin.start_id:
             worker.jobs_done, worker.benched_until = earlier.jobs_done, earlier.benched_until
@@ -137,10 +141,10 @@ def _loopback_across_hosts(register: wire.Register, others: list[Worker]) -> str
     for other in others:
         if other.registration.network != register.network:
             for origin in (register.origin, other.registration.origin):
-                if origin.address.startswith(("tcp://127.", "tcp://[::1]")):
+                if is_loopback(urlsplit(origin.address).hostname or ""):
                     return (
-                        f"{register.origin.worker} and {other.name} are on different hosts, and {origin.worker} "
-                        f"tells its peers to dial {origin.address}, which only its own host can. Start "
-                        f"{origin.worker} with --host and an address that other hosts reach"
+                        f"{register.origin.worker} and {other.name} are on different hosts, and "
+                        f"{origin.worker} tells its peers to dial {origin.address}, which only its own host "
+                        f"can. Start {origin.worker} with --host and an address that other hosts reach"
                     )
     return None

@@ -41,7 +41,17 @@ from disagg_transfer.daemon.transfer.pushes import Push, Pushes
 from disagg_transfer.errors import ProtocolError
 from disagg_transfer.pool.segment import Segment
 from disagg_transfer.wire import local, peer, worker
-from disagg_transfer.wire.common import SERVICE_VERSION, Fetch, Fetched, Message, Parcel, PhaseObserver, Ping, Refused, Stranger
+from disagg_transfer.wire.common import (
+    SERVICE_VERSION,
+    Fetch,
+    Fetched,
+    Message,
+    Parcel,
+    PhaseObserver,
+    Ping,
+    Refused,
+    Stranger,
+)
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +70,11 @@ class DaemonCore:
         observer: PhaseObserver | None = None,
     ) -> None:
         self.me, role, name, canary = me, me.role, me.origin.worker, me.config.canary
-        self.clock, self.outbox, self.counters = clock, outbox, counters = Clock(now), Outbox(source), worker.Counters()
+        self.clock, self.outbox, self.counters = clock, outbox, counters = (
+            Clock(now),
+            Outbox(source),
+            worker.Counters(),
+        )
         self._reported: tuple[str, int, bool] | None = None
         self._controller_silent_s, self._worker_timeout_s = 0.0, me.config.controller.worker_timeout_s
 
@@ -72,7 +86,9 @@ class DaemonCore:
         self.overflow = overflow = Overflow(role, segments, checks, counters, outbox)
         both = overflow, segments, checks, counters, clock, outbox
         self.send_pool = send = Pool(name, "send_pool", me.send_segment, role.send_pool_bytes, chunks, *both)
-        self.receive_pool = receive = Pool(name, "receive_pool", me.receive_segment, role.receive_pool_bytes, None, *both)
+        self.receive_pool = receive = Pool(
+            name, "receive_pool", me.receive_segment, role.receive_pool_bytes, None, *both
+        )
 
         self.ports = ports = DataPorts(name, session, outbox)
         self.outputs = outputs = Outputs(chunks, send, segments, checks, source, clock, outbox)
@@ -81,14 +97,22 @@ class DaemonCore:
         self.borrowing = borrowing = Borrowing(me, segments, outputs, clock, outbox)
         self.grants = grants = Grants(me, segments, ports, counters, clock, outbox)
         layout = Layout.of(me.config, role)
-        self.advance = advance = AdvanceGrants(layout, me.receive_segment, segments, grants, checks, counters, clock)
-        self.inbound = inbound = Inbound(me, receive, segments, checks, grants, advance, borrowing, counters, clock, outbox)
-        self.sweep = Sweep(canary.sweep_rate_bytes, (send, receive), chunks, inbound.waiting, checks, counters, clock)
+        self.advance = advance = AdvanceGrants(
+            layout, me.receive_segment, segments, grants, checks, counters, clock
+        )
+        self.inbound = inbound = Inbound(
+            me, receive, segments, checks, grants, advance, borrowing, counters, clock, outbox
+        )
+        self.sweep = Sweep(
+            canary.sweep_rate_bytes, (send, receive), chunks, inbound.waiting, checks, counters, clock
+        )
 
         self.ranks, self.drain = ranks, drain = Ranks(me, segments, clock, outbox), Drain(outbox)
         self.batches = batches = Batches(me, ranks, inbound, clock, outbox)
         self.reservations = slots = Reservations(role, batches.open, send, ranks, leases, clock, outbox)
-        self.jobs = jobs = Jobs(me, ranks, batches, slots, inbound, outputs, leases, checks, clock, outbox, observer)
+        self.jobs = jobs = Jobs(
+            me, ranks, batches, slots, inbound, outputs, leases, checks, clock, outbox, observer
+        )
         self.sends = sends = Sends(me, outputs, chunks, leases, checks, clock, outbox)
         self.deliveries = deliveries = Deliveries(me, ranks, drain, inbound, leases, segments, clock, outbox)
 
@@ -193,7 +217,9 @@ class DaemonCore:
     @property
     def has_work(self) -> bool:
         """Whether stopping now would drop something."""
-        transfers = self.sends.open or self.deliveries.open or self.pushes.counted or self.reservations.waiting
+        transfers = (
+            self.sends.open or self.deliveries.open or self.pushes.counted or self.reservations.waiting
+        )
         jobs = self.jobs.by_id or self.batches.line or self.batches.flush
         return bool(jobs or transfers) or not self.chunks.all_delivered
 
@@ -323,7 +349,9 @@ class DaemonCore:
         )
         pids = [rank.pid for rank in sorted(self.ranks.by_link.values(), key=lambda rank: rank.number)]
         state, stale_jobs, attended = self._reported = self.state, self.jobs.stale_count, self.ranks.ready
-        return worker.Report(state, stale_jobs, pids, usage, self.counters, attended, list(self.drain.given_up))
+        return worker.Report(
+            state, stale_jobs, pids, usage, self.counters, attended, list(self.drain.given_up)
+        )
 
     def route(self, event: Event) -> None:
         self._on_event[event.what, type(event.about)](event.about, event.result)
@@ -358,7 +386,11 @@ class DaemonCore:
         self.deliveries.on_abandon(link, abandon)
 
     def _on_registered(self, registered: worker.Registered) -> None:
-        self.outbox.registered, self._worker_timeout_s, self._reported = True, registered.worker_timeout_s, None
+        self.outbox.registered, self._worker_timeout_s, self._reported = (
+            True,
+            registered.worker_timeout_s,
+            None,
+        )
         log.info("registered with the controller at %s", self.me.config.controller.address)
 
     def _on_refused(self, refused: Refused) -> None:

@@ -12,7 +12,7 @@ import uvloop
 
 from disagg_transfer.client.asynchronous import AsyncClient
 from disagg_transfer.config import Config, RoleConfig
-from disagg_transfer.daemon.layout import Layout
+from disagg_transfer.daemon.memory.layout import Layout
 from disagg_transfer.diagnostics.load import ready_workers
 from disagg_transfer.engine.finding import Finding
 from disagg_transfer.engine.host import check_host, check_rdma_ports, choose_transport

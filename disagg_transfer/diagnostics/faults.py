@@ -75,14 +75,20 @@ class PerturbingCore(DaemonCore):
             sizes = {"drop": 0, "truncate": size // 2, "overrun": size + _OVERRUN_BYTES}
             size = next((sizes[kind] for kind in sizes if self._strikes(kind, request_id)), size)
         write.ranges, address = [], write.destination.address
-        for slot in (*slots, slots[0]):  # an overrun repeats the start: after the slot comes a guard, which would hide it
+        for slot in (
+            *slots,
+            slots[0],
+        ):  # an overrun repeats the start: after the slot comes a guard, which would hide it
             if length := min(slot.size, write.destination.address + size - address):
                 write.ranges.append((self.segments.windows[slot.segment] + slot.offset, address, length))
                 address += length
 
     def _flip(self, slot: Slot, kind: str, request_id: str = "") -> None:
         if self._strikes(kind, request_id):
-            segment, position = self.segments.mapped[slot.segment], slot.offset + self._random.randrange(slot.size)
+            segment, position = (
+                self.segments.mapped[slot.segment],
+                slot.offset + self._random.randrange(slot.size),
+            )
             segment.write(position, bytes([segment.read(position, 1)[0] ^ 0xFF]))
 
     def _strikes(self, kind: str, request_id: str) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 
 from disagg_transfer.errors import ConfigError
+from disagg_transfer.monitoring.phases import PhaseHistograms
 from disagg_transfer.service import Service
 from disagg_transfer.wire.keys import join_address, resolve
 
@@ -34,7 +35,8 @@ class Endpoints(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = _MAX_CONNECTIONS
 
-    def __init__(self, host: str, port: int, service: Service) -> None:
+    def __init__(self, host: str, port: int, service: Service, roles: list[str]) -> None:
+        self.phases = PhaseHistograms(roles)
         self._service, self._loop = service, asyncio.get_running_loop()
         self._places = threading.Semaphore(_MAX_CONNECTIONS)
         host = resolve(host)

@@ -17,8 +17,8 @@ from disagg_transfer.payload import Packer
 from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import Connection
 from disagg_transfer.runner.job import Job, failure_of
-from disagg_transfer.runner.mappings import Leased
 from disagg_transfer.runner.locator import LOOK_EVERY_S, DaemonLocator
+from disagg_transfer.runner.mappings import Leased
 from disagg_transfer.wire import local, unix
 from disagg_transfer.wire.common import SERVICE_VERSION
 

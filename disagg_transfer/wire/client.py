@@ -6,9 +6,9 @@ import msgspec
 
 from disagg_transfer.limits import SMALL_VALUE_BYTES
 from disagg_transfer.wire.common import (
-    Fetched,
     Failure,
     Fetch,
+    Fetched,
     Key,
     Label,
     Message,

@@ -9,9 +9,9 @@ from disagg_transfer.config import Config
 from disagg_transfer.config.values import format_size
 from disagg_transfer.wire.client import SmallValue
 from disagg_transfer.wire.common import (
-    Fetched,
     Failure,
     Fetch,
+    Fetched,
     Key,
     Label,
     Message,

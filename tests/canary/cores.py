@@ -8,14 +8,15 @@ import random
 
 import numpy as np
 
-from disagg_transfer.canary.checksums import checksums_of, inline_checksum
+from disagg_transfer.canary.checksums import inline_checksum
 from disagg_transfer.canary.seal import signed
 from disagg_transfer.config import parse_config
 from disagg_transfer.controller.core import ControllerCore
 from disagg_transfer.daemon import commands
-from disagg_transfer.daemon.context import Context
 from disagg_transfer.daemon.core import TICK_S, DaemonCore
-from disagg_transfer.daemon.layout import Layout
+from disagg_transfer.daemon.identity import Identity
+from disagg_transfer.daemon.memory.layout import Layout
+from disagg_transfer.diagnostics.faults import PerturbingCore
 from disagg_transfer.limits import INLINE_BYTES
 from disagg_transfer.payload import Packer
 from disagg_transfer.wire import client, local
@@ -61,10 +62,10 @@ class Worker:
         layout, (send, receive) = Layout.of(cores.config, role), (next(cores.ids), next(cores.ids))
         self.memory = {send: Memory(layout.send_bytes), receive: Memory(layout.receive_bytes)}
         windows = {segment: segment << _SEGMENT_BITS for segment in self.memory}
-        identity = Origin(name, send, name, name), 1, "tcp", name, random.Random(name)
-        self.context = Context(cores.config, role, *identity, send, receive, self.memory, windows)
-        self.context.hash_in_place_bytes = 0
-        self.core, self.counters = DaemonCore(self.context), self.context.counters
+        me = Identity(cores.config, role, Origin(name, send, name, name), 1, "tcp", send, receive, "", 0)
+        core_type = PerturbingCore if cores.config.perturbation.probability else DaemonCore
+        self.core = core_type(me, self.memory, windows, name, random.Random(name), cores.now)
+        self.outbox, self.counters = self.core.outbox, self.core.counters
         self.stuck = ()  # types of the commands that do not end for now
         self.core.connect(cores.now)
 
@@ -76,9 +77,9 @@ class Worker:
         return batch.jobs[0] if batch.jobs else None
 
     def inputs(self, job):
-        return job.inputs.data or b"".join(
+        return job.inputs[0].data or b"".join(
             self.memory[part.segment].view[part.offset : part.offset + part.size]
-            for part in job.inputs.extents
+            for part in job.inputs[0].extents
         )
 
     def finish(self, job, size=SIZE):
@@ -91,7 +92,7 @@ class Worker:
             (answer,) = self._heard(local.Answer)
             (part,), output.leases = answer.lease.extents, [answer.lease.id]
             self.memory[part.segment].view[part.offset : part.offset + part.size] = data
-        self.tell(local.Finish(job.job, output), *map(local.Release, [*output.leases, job.inputs.id]))
+        self.tell(local.Finish(job.job, output), *map(local.Release, [*output.leases, job.inputs[0].id]))
         return data
 
     def work(self, size=SIZE):
@@ -105,7 +106,7 @@ class Worker:
 
     @property
     def staged(self):
-        return [staged.slots for staged in self.core.stage.payloads.values()]
+        return [chunk.slots for chunk in self.core.chunks.by_ticket.values()]
 
     @property
     def arrived(self):
@@ -117,25 +118,23 @@ class Worker:
 
     def step(self):
         """Carries out one thing that the core has decided. False if there was none."""
-        cores, context = self._cores, self.context
-        if context.to_controller:
-            frame = encode([context.to_controller.pop(0)])
+        cores, outbox = self._cores, self.outbox
+        if outbox.to_controller:
+            frame = encode([outbox.to_controller.pop(0)])
             cores.controller.on_messages(self.name, _FROM_WORKER(frame), cores.now)
-        elif context.to_peers:
-            address, message = context.to_peers.pop(0)
+        elif outbox.to_peers:
+            address, message = outbox.to_peers.pop(0)
             cores[address].core.on_peer([message], self.name, cores.now)
-        elif command := next((each for each in context.commands if type(each) not in self.stuck), None):
-            context.commands.remove(command)
-            self.core.on_completed(command.then, self._carry_out(command), cores.now)
+        elif command := next((each for each in outbox.commands if type(each) not in self.stuck), None):
+            outbox.commands.remove(command)
+            self.core.on_completed(command.id, self._carry_out(command), cores.now)
         else:
             return False
         return True
 
     def _carry_out(self, command):
-        if isinstance(command, commands.Hash):
-            return checksums_of(command.span, command.sampled)
-        if isinstance(command, commands.Fill):
-            return command.work()
+        if not isinstance(command, commands.Write):
+            return command.run()
         for source, target, size in command.ranges:
             into = self._cores[command.destination.session]
             into.view(target)[:size] = self.view(source)[:size]
@@ -146,8 +145,8 @@ class Worker:
         return self.memory[segment].view[offset:]
 
     def _heard(self, kind):
-        heard = [message for _, message in self.context.to_links if isinstance(message, kind)]
-        self.context.to_links.clear()
+        heard = [message for _, message in self.outbox.to_links if isinstance(message, kind)]
+        self.outbox.to_links.clear()
         return heard
 
 

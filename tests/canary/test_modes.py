@@ -90,7 +90,9 @@ def test_off_notices_nothing(kind):
 
 def test_off_makes_no_seal_and_touches_no_byte_of_a_pool():
     cores, seals = Cores(canary={"mode": "off"}), []
-    cores.on_the_way = lambda _, message: isinstance(message, Assign) and seals.append(message.payload.seal)
+    cores.on_the_way = lambda _, message: (
+        isinstance(message, Assign) and seals.append(message.inputs[0].payload.seal)
+    )
     memory = [each for worker in cores.workers.values() for each in worker.memory.values()]
     before = [each.bytes_touched for each in memory]
     cores.submit()
@@ -105,7 +107,7 @@ def test_every_byte_flipped_in_watched_space_is_found():
     cores = Cores(perturbation={"probability": 0.5, "kinds": ["free_space"]})
     cores.advance(10)
     for worker in cores.workers.values():
-        worker.context.perturber.kinds = ()
+        worker.core.kinds = ()
     cores.advance(1)
     assert cores.violations("kind") == [("free_space",)] * injected(cores, "free_space")
     assert 40 < injected(cores, "free_space") < 120  # of 160 chances

@@ -3,8 +3,8 @@ import logging
 import pytest
 
 from disagg_transfer.daemon import commands
-from disagg_transfer.daemon.layout import footprint
-from disagg_transfer.daemon.sweep import STUCK_AFTER_S, SUMMARY_EVERY_S
+from disagg_transfer.daemon.memory.layout import footprint
+from disagg_transfer.daemon.memory.sweep import STUCK_AFTER_S, SUMMARY_EVERY_S
 from disagg_transfer.limits import KIB, MIB
 from tests.canary.cores import Cores
 
@@ -125,7 +125,7 @@ def hang_a_check(cores):
     cores["b-0"].stuck = (commands.Hash,)
     cores.submit("hangs")
     cores["a-0"].work()
-    assert cores["b-0"].context.hashing
+    assert cores["b-0"].core.checks.hashing
 
 
 def test_a_worker_whose_transfers_advance_while_a_check_does_not_is_unhealthy_until_it_ends(caplog):
@@ -162,7 +162,7 @@ def test_a_slow_check_alone_does_not_make_a_worker_unhealthy():
 
 
 def test_a_line_in_the_log_sums_up_the_canarys_work_every_minute(caplog):
-    caplog.set_level(logging.INFO, "disagg_transfer.daemon.sweep")
+    caplog.set_level(logging.INFO, "disagg_transfer.daemon.memory.sweep")
     cores = Cores(pool="16MiB", canary={"sweep_rate": "64KiB"})
     for request_id in "xyz":
         cores.submit(request_id)

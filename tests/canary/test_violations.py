@@ -2,8 +2,8 @@
 
 import pytest
 
-from disagg_transfer.controller.workers import BENCHED_FOR_S, KEPT_VIOLATIONS, STRIKES, STRIKES_WITHIN_S
-from disagg_transfer.daemon.slots import drop
+from disagg_transfer.controller.health import BENCHED_FOR_S, KEPT_VIOLATIONS, STRIKES, STRIKES_WITHIN_S
+from disagg_transfer.daemon.memory.slots import drop
 from disagg_transfer.wire.client import Failed, Result
 from tests.canary.cores import SIZE, Cores
 
@@ -90,7 +90,7 @@ def test_in_log_mode_no_worker_leaves_the_rotation():
 def test_the_end_of_a_hop_that_holds_the_bad_bytes_is_the_one_taken_out(kind, culprit):
     cores = Cores({"a": 2, "b": 2}, perturbation={"probability": 1.0, "kinds": [kind]})
     for worker in cores.workers.values():
-        worker.context.perturber.kinds = (kind,) if worker.name == culprit else ()
+        worker.core.kinds = (kind,) if worker.name == culprit else ()
     for number in range(4 * STRIKES):
         cores.submit(str(number), max_attempts=10)
         work_until_idle(cores)
@@ -104,7 +104,7 @@ def test_a_sender_is_not_blamed_for_a_copy_that_went_bad_after_it_had_passed_its
         cores.submit(str(number))
         sender, job = next((cores[name], job) for name in ("a-0", "a-1") if (job := cores[name].take()))
         sender.finish(job)
-        assert sender.core.send_pool.evict()
+        assert sender.core.chunks.evict()
         cores["b-0"].damage(cores["b-0"].arrived[0])
         cores.advance(2)
         work_until_idle(cores)
@@ -114,7 +114,7 @@ def test_a_sender_is_not_blamed_for_a_copy_that_went_bad_after_it_had_passed_its
 
 def test_a_worker_of_the_last_role_is_taken_out_for_the_results_that_it_damages():
     cores = Cores({"a": 2}, perturbation={"probability": 1.0, "kinds": ["after_seal"]})
-    cores["a-0"].context.perturber.kinds = ()
+    cores["a-0"].core.kinds = ()
     for number in range(2 * STRIKES):
         cores.submit(str(number))
         work_until_idle(cores)

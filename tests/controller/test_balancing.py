@@ -67,7 +67,7 @@ def test_quick_inline_jobs_are_sent_ahead_until_some_are_handed_back():
             sent for _, sent in controller.finish("x", held.pop(0), path="inline") if isinstance(sent, Assign)
         ]
     assert len(held) == 2 + LOOKAHEAD_JOBS
-    assert controller.tell("x", *(Ended(assign.job, "surplus") for assign in reversed(held[2:]))) == []
+    assert controller.tell("x", *(Ended(assign.job, "returned") for assign in reversed(held[2:]))) == []
     assigned = [sent.request_id for _, sent in controller.join("y", "a") if isinstance(sent, Assign)]
     assert assigned == [assign.request_id for assign in held[2:4]]
     assert controller.status()["roles"][0]["retries"] == {}

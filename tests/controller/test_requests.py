@@ -1,4 +1,4 @@
-from disagg_transfer.controller import ledger
+from disagg_transfer.controller import requests
 from disagg_transfer.wire.client import Cancel
 from disagg_transfer.wire.common import Failure
 from disagg_transfer.wire.worker import Ended
@@ -23,7 +23,7 @@ def test_deadlines_pass_in_their_own_order_and_name_the_role_without_a_worker():
     controller = BareController({"name": "a"})
     for request_id, timeout_s in (("late", 9.0), ("soon", 1.0)):
         controller.submit(request_id, timeout_s=timeout_s)
-    controller.core.expire(1.0)
+    controller.core.wake(1.0)
     ((_, failed),) = controller.sent()
     assert failed.failure.error == "timed_out" and "role a has no ready worker" in failed.failure.message
     assert [controller.status(id)["state"] for id in ("soon", "late")] == ["timed_out", "a_waiting"]
@@ -48,9 +48,9 @@ def test_an_id_is_refused_while_it_is_active_and_free_afterwards():
 
 def test_finished_requests_are_kept_for_a_bounded_count_and_time():
     controller = BareController({"name": "a"})
-    for number in range(ledger.KEPT_REQUESTS + 1):
+    for number in range(requests.KEPT_REQUESTS + 1):
         controller.submit(f"r{number}")
         controller.tell("client", Cancel(0, f"r{number}"))
     assert controller.status("r0") is None and controller.status("r1")["state"] == "cancelled"
-    controller.core.tick(ledger.KEPT_FOR_S + 1)
-    assert not controller.core.scheduler.ledger.by_id
+    controller.core.tick(requests.KEPT_FOR_S + 1)
+    assert not controller.core.requests.by_id

@@ -46,6 +46,14 @@ class Tracked:
         self._pipeline.cluster.wait_for_request(self.id, state)
         return self
 
+    def waits_at_a_worker(self, role_name):
+        def is_there():
+            status = self._pipeline.client.status(self.id)
+            return status["state"] == f"{role_name}_waiting" and status["worker"]
+
+        wait_until(is_there, f"request {self.id} to wait at a worker of {role_name}")
+        return self
+
     def release(self, role_names="ab"):
         for name in role_names:
             self._scripts[name].clear()
@@ -122,7 +130,7 @@ class Pipeline:
     def fill_b(self):
         """Returns a request that b is held on, one that it has prefetched, and one left staged at a."""
         running = self.submit(b="hold").reaches("b_running")
-        return [running, self.submit().reaches("b_transferring"), self.submit().reaches("b_waiting")]
+        return [running, self.submit().waits_at_a_worker("b"), self.submit().reaches("b_waiting")]
 
     def start_a_slow_push(self, **options):
         """On hosts. Returns the request and its sender, once some of its bytes have reached a worker of b."""

@@ -9,14 +9,16 @@ from tests.faults import programs
 from tests.faults.pipeline import MIB
 from tests.support.cluster import wait_until
 
-STATES = ["b_running", "b_transferring", "b_waiting", "a_running", "a_transferring", "a_waiting"]
+# In each role one runs, one waits at the worker and one in the queue.
+STATES = ["b_running", "b_waiting", "b_waiting", "a_running", "a_waiting", "a_waiting"]
 
 
 def one_in_each_state(pipeline, timeout_of=lambda index: 100):
-    return [
-        pipeline.submit(**{state[0]: "hold_while_wanted"}, timeout=timeout_of(index)).reaches(state)
-        for index, state in enumerate(STATES)
-    ]
+    requests = []
+    for index, state in enumerate(STATES):
+        request = pipeline.submit(**{state[0]: "hold_while_wanted"}, timeout=timeout_of(index))
+        requests.append(request.waits_at_a_worker(state[0]) if index % 3 == 1 else request.reaches(state))
+    return requests
 
 
 def ended_in(pipeline, requests):
@@ -38,6 +40,27 @@ def test_a_timeout_in_any_state_frees_both_ends(shared):
     for request, state in zip(requests, STATES, strict=True):
         with pytest.raises(RequestTimedOut, match=state):
             request.result()
+
+
+def test_a_request_that_waits_at_a_worker_is_said_to_wait(shared):
+    running = shared.submit(b="hold").reaches("b_running")
+    behind = shared.submit(timeout=3).waits_at_a_worker("b")
+    status = shared.client.status()
+    assert [role["waiting"] for role in status["roles"]] == [0, 1] and status["requests"]["by_state"][
+        "b_waiting"
+    ] == 1
+    with pytest.raises(RequestTimedOut, match="in state b_waiting on b-0"):
+        behind.result()
+    running.release()
+    running.succeeds()
+
+
+def test_a_cancel_during_a_transfer_frees_both_ends(shared):
+    request = shared.submit(a="hold").reaches("a_running")
+    with shared.cluster.frozen("b-0"):
+        request.release()
+        assert request.reaches("b_transferring").request.cancel()
+    assert ended_in(shared, [request.reaches("cancelled")]) == ["b_transferring"]
 
 
 def test_cancelled_requests_are_freed_while_the_runner_is_still_busy(shared):

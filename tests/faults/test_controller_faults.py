@@ -20,7 +20,7 @@ def processes(pipeline):
 def test_after_a_restart_every_caller_gets_its_answer_from_the_same_runners(shared):
     before = processes(shared)
     running = shared.submit(b="hold_while_wanted").reaches("b_running")
-    others = [shared.submit().reaches(state) for state in ("b_transferring", "b_waiting")]
+    others = [shared.submit().waits_at_a_worker("b"), shared.submit().reaches("b_waiting")]
     shared.cluster.kill("controller")
     shared.cluster.start_controller()
     for request in (running, *others):

@@ -81,7 +81,7 @@ def terminate(cluster, name):
 def test_a_roles_only_worker_finishes_its_jobs_although_its_runner_crashes(pipeline, size):
     cluster = pipeline.start().cluster
     running = pipeline.submit(size, b="hold").reaches("b_running")
-    prefetched = pipeline.submit(size).reaches("b_transferring")
+    prefetched = pipeline.submit(size).waits_at_a_worker("b")
     # First to last, as a pipeline is stopped: a's copies are needed again after the crash.
     draining = [terminate(cluster, name) for name in ("a-0", "b-0")]
     os.kill(running.running_in("b").pid, signal.SIGKILL)

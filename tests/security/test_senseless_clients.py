@@ -11,8 +11,8 @@ from disagg_transfer.wire import client, worker
 from disagg_transfer.wire.common import (
     PROTOCOL_VERSION,
     SERVICE_VERSION,
-    Chunk,
     Fetch,
+    Fetched,
     Origin,
     Parcel,
     Ping,
@@ -37,6 +37,7 @@ class Pipeline:
             register = worker.Register(
                 SERVICE_VERSION, settings, origin, name[:-2], "tcp", 1, 1, 4, 2**20, 0, Parcel(1, data=b"x")
             )
+            register.largest_input_bytes = 2**20
             self.tell(name, register, READY)
 
     def tell(self, peer, *messages):
@@ -61,11 +62,13 @@ class Pipeline:
         match message:
             case worker.Assign():
                 large = Parcel(100_000, ticket=self._chance.randbytes(16))
-                return worker.Done(message.job, self._chance.choice([Parcel(1, data=b"x"), large]), Timings())
+                return worker.Done(
+                    message.job, [self._chance.choice([Parcel(1, data=b"x"), large])], Timings()
+                )
             case worker.FlushRunners() | worker.Deliver():
-                return worker.Settled(message.errand)
+                return worker.Settled(message.id)
             case Fetch():
-                return Chunk(bytes(message.size))
+                return Fetched(bytes(message.size))
             case Ping():
                 return READY
         return None

@@ -1,26 +1,31 @@
 """What must be true of a daemon after every step, and once all work is over."""
 
+from collections import Counter
+
 
 def check(daemon):
     core, transfer = daemon.core, daemon.config.transfer
-    assert not core.context.counters.violations
+    assert daemon.world.damages or not core.counters.violations
     assert len(core.pushes.counted) <= transfer.max_sends
-    assert len(core.inbound.under_way) <= transfer.max_receives + len(core.context.layout.advance_offsets)
+    assert len(core.inbound.under_way) <= transfer.max_receives + daemon.advance_slots
     assert len(core.jobs.open) <= daemon.role.concurrency
     assert 0 <= core.overflow.used_bytes <= daemon.role.overflow_bytes
     for pool in (core.send_pool, core.receive_pool):
-        assert pool.audit() is None
+        assert not (pool.blocks or pool.allocator.used_bytes) or pool.audit() is None
     granted = {grant.window + grant.slot.offset for grant in core.grants.open.values() if grant.window}
     assert daemon.memory.exposed.keys() == granted, "peers can reach other than what is granted"
-    in_use = [
-        *(slot for staged in core.stage.payloads.values() for slot in staged.slots),
-        *(slot for held in core.leases.held.values() for slot in held.slots),
-        *(slot for slots in core.lending.loans.values() for slot in slots),
-        *(slot for arrival in (*core.inbound.under_way, *core.inbound.waiting) for slot in arrival.slots),
-        *(grant.slot for grant in (*core.grants.open.values(), *core.grants.quarantined)),
-    ]
-    for slot in in_use:
-        assert slot.holds >= in_use.count(slot), "a slot has fewer holds than users"
+    in_use = [grant.slot for grant in (*core.grants.open.values(), *core.grants.quarantined)]
+    for user in (
+        *core.chunks.by_ticket.values(),
+        *core.leases.held.values(),
+        *core.inbound.under_way,
+        *core.inbound.waiting,
+    ):
+        in_use += user.slots
+    for slots in core.lending.loans.values():
+        in_use += slots
+    for slot, users in Counter(in_use).items() if in_use else ():
+        assert slot.holds >= users, "a slot has fewer holds than users"
 
 
 def check_empty(daemon):
@@ -29,12 +34,13 @@ def check_empty(daemon):
     assert not usage.kept_bytes and not usage.lent_bytes, f"{daemon.name} leaked: {usage}"
     leftovers = {
         "jobs": core.jobs.by_id or core.jobs.stale_count or core.batches.line or core.batches.flush,
-        "arrivals": core.inbound.under_way or core.inbound.waiting or core.context.hashing,
-        "pushes": core.pushes.running or core.stage.payloads,
+        "arrivals": core.inbound.under_way or core.inbound.waiting or core.checks.hashing,
+        "commands": core.outbox.awaited or core.pushes.counted,
+        "chunks": core.chunks.by_ticket,
         "leases": core.leases.held or core.lending.loans,
         "direct transfers": core.sends.open or core.deliveries.open or core.deliveries.receives,
-        "waiters": core.send_pool.line or core.receive_pool.line or core.outputs.jobless,
+        "waiters": core.send_pool.line or core.receive_pool.line or core.reservations.waiting,
     }
     assert not [name for name, left in leftovers.items() if left], f"{daemon.name} leaked: {leftovers}"
     assert len(daemon.memory.windows) == 2
-    assert len(core.grants.open) in (0, len(core.context.layout.advance_offsets)), "advance slots were lost"
+    assert len(core.grants.open) in (0, daemon.advance_slots), "advance slots were lost"

@@ -4,31 +4,39 @@ from collections import Counter
 
 import msgspec
 
+from disagg_transfer.canary.checksums import inline_checksum
+from disagg_transfer.canary.seal import signed
+from disagg_transfer.controller.graph import CLIENT
 from disagg_transfer.wire import client as wire
-from disagg_transfer.wire.common import PROTOCOL_VERSION, Chunk, Decoder, Fetch, Parcel, Stranger
+from disagg_transfer.wire.common import PROTOCOL_VERSION, Decoder, Fetch, Fetched, Parcel, Seal, Stranger
 from disagg_transfer.wire.downloads import Download, Downloads
 from tests.simulator.controller import Connection
 from tests.simulator.runner import INLINE_BYTES
-from tests.simulator.world import Process, content
+from tests.simulator.world import Process, content, runs_in
 
 FROM_CONTROLLER = Decoder(wire.ToClient)
 
 
 class Client(Process):
-    def __init__(self, world, hops):
+    def __init__(self, world, seconds_per_byte=0.0):
         super().__init__(world)
-        self._hops = hops
+        self.seconds_per_byte = seconds_per_byte  # of its link, for results
         self.open = {}  # by token: its Submit and its deadline
-        self.outcomes = {}  # by token
+        self.outcomes, self.took_s = {}, {}  # by token
         self._connect()
 
-    def submit(self, timeout_s):
-        name = f"request-{next(self.world.ids)}"
-        token, size = name.encode(), self.world.size()
-        parcel = (
-            Parcel(size, ticket=token) if size > INLINE_BYTES else Parcel(size, data=content(name, 0, size))
+    def submit(self, timeout_s, name=None, **fields):
+        name = name or f"request-{next(self.world.ids)}"
+        token, size = name.encode().ljust(8), self.world.size()
+        data = content(name, CLIENT, size)
+        seal = (
+            signed(Seal(token, 0, 1, 0, checksums=inline_checksum(data)), size)
+            if self.world.damages
+            else None
         )
-        self.open[token] = wire.Submit(token, name, parcel, watch=True), self.world.now + timeout_s
+        parcel = Parcel(size, seal, ticket=token) if size > INLINE_BYTES else Parcel(size, seal, data)
+        self.open[token] = wire.Submit(token, name, parcel, watch=True, **fields), self.world.now + timeout_s
+        self.took_s[token] = -self.world.now
         self._send(token)
         return token
 
@@ -47,6 +55,7 @@ class Client(Process):
         self.connection = Connection(self, FROM_CONTROLLER, self._on_messages, self._connect)
         self.connection.send(wire.Hello(PROTOCOL_VERSION))
         self._downloads, self._events, self._answered = Downloads(self.connection.send), Counter(), set()
+        self._last_runs, self._link_free_at = {}, 0.0
         for token in self.open:
             self._send(token)
 
@@ -64,17 +73,26 @@ class Client(Process):
                     self._on_outcome(message)
                 case wire.Event():
                     assert message.token not in self._answered, "an event after the outcome"
+                    count, run = msgspec.msgpack.decode(message.value)
                     stream = message.token, message.role, message.attempt
-                    assert msgspec.msgpack.decode(message.value) == self._events[stream], (
-                        "events out of order"
-                    )
+                    assert count == self._events[stream], "events out of order"
                     self._events[stream] += 1
+                    self._last_runs[message.token, message.role] = run
                 case Fetch():
                     submit, _ = self.open.get(message.ticket, (None, None))
-                    data = content(submit.request_id, 0, submit.payload.size) if submit else b""
-                    self.connection.send(Chunk(data[message.offset : message.offset + message.size]))
-                case Chunk():
-                    self._downloads.on_chunk(message)
+                    data = content(submit.request_id, CLIENT, submit.payload.size) if submit else b""
+                    self.connection.send(Fetched(data[message.offset : message.offset + message.size]))
+                case Fetched():
+                    if download := self._downloads.on_fetched(message):
+                        self._link_free_at = (
+                            max(self._link_free_at, self.world.now) + download.size * self.seconds_per_byte
+                        )
+                        self.after(
+                            self._link_free_at - self.world.now,
+                            self._on_downloaded,
+                            download,
+                            self.connection,
+                        )
                 case Stranger():
                     self.connection.on_lost()
                     return
@@ -82,27 +100,33 @@ class Client(Process):
     def _on_outcome(self, outcome):
         token = outcome.token
         if isinstance(outcome, wire.Failed):
-            assert outcome.failure.error != "duplicate" and outcome.failure.kind != "corrupt"
+            assert outcome.failure.error != "duplicate" and (
+                outcome.failure.kind != "corrupt" or self.world.damages
+            )
             self._settle(token, outcome.failure)
-        elif outcome.payload.data is not None:
-            self._check(token, outcome.payload.data)
+        elif (parcel := outcome.payload).data is not None:
+            self._check(token, parcel.data)
         else:
-            chunks = []
-
-            def done(whole):
-                assert whole
-                self.connection.send(wire.Withdraw(token))
-                self._check(token, b"".join(chunks))
-
-            parcel = outcome.payload
+            pieces = []
             self._downloads.start(
-                Download(parcel.ticket, parcel.size, lambda _, data: chunks.append(data), done)
+                Download(parcel.ticket, parcel.size, lambda _, data: pieces.append(data), (token, pieces))
             )
 
+    def _on_downloaded(self, download, connection):
+        if connection is self.connection:
+            assert download.whole
+            token, pieces = download.owner
+            connection.send(wire.Withdraw(token))
+            self._check(token, b"".join(pieces))
+
     def _check(self, token, data):
-        assert data == content(token.decode(), self._hops, len(data)), f"a client saw wrong bytes for {token}"
+        roles = self.world.graph.names
+        runs = runs_in(data, self.open[token][0].request_id, len(roles) - 1, "a client")
+        for role, run in zip(roles, runs, strict=False):
+            assert self._last_runs.get((token, role), run) == run, "the result is not that of the last events"
         self._settle(token, "done")
 
     def _settle(self, token, outcome):
         del self.open[token]
         self.outcomes[token] = outcome
+        self.took_s[token] += self.world.now

@@ -1,10 +1,15 @@
 """The real controller core, and connections to it that behave as ZMQ's do."""
 
+import math
+
+from msgspec.structs import replace
+
 from disagg_transfer.controller.core import TICK_S, ControllerCore
 from disagg_transfer.limits import LOOKAHEAD_JOBS, PREFETCHED_JOBS
 from disagg_transfer.wire.client import FromClient
 from disagg_transfer.wire.common import Decoder
-from disagg_transfer.wire.worker import FromWorker
+from disagg_transfer.wire.worker import Assign, FromWorker
+from tests.simulator.waiting import Waiting
 from tests.simulator.world import Channel, Process
 
 FROM_ANYONE = Decoder(FromClient | FromWorker)
@@ -13,20 +18,27 @@ FROM_ANYONE = Decoder(FromClient | FromWorker)
 class Controller(Process):
     def __init__(self, world, config):
         super().__init__(world)
-        self.core = ControllerCore(config, world.random)
+        self.core = ControllerCore(config, world.random, graph=world.graph)
         self.connections = {}
-        world.controller = self
-        self.every(TICK_S, lambda: self.step(self.core.tick))
+        self._waiting, self._wake_at = Waiting(world), math.inf
+        world.controller, world.graph = self, self.core.graph
+        self.every(TICK_S, self._tick)
 
     def step(self, event, *arguments):
-        event(*arguments, self.world.now)
-        while self.core.outbox:
-            peer, message = self.core.outbox.pop(0)
+        world, core = self.world, self.core
+        event(*arguments, world.now)
+        while core.outbox:
+            peer, message = core.outbox.pop(0)
             if self.connections[peer].seen_closed:
-                self.core.on_disconnected(peer, self.world.now)
-            else:
-                self.connections[peer].down.send(message)
-        self._check()
+                core.on_disconnected(peer, world.now)
+                continue
+            if type(message) is Assign:
+                message.inputs = [self._through_the_network(each) for each in message.inputs]
+            self.connections[peer].down.send(message)
+        if core.wake_at < self._wake_at:
+            self._wake_at = core.wake_at
+            self.after(max(core.wake_at - world.now, 0) + 0.001, self._wake, core.wake_at)
+        assert not core.bad_messages and (world.damages or not core.health.violations_total)
 
     def kill(self):
         self.alive = False
@@ -35,18 +47,29 @@ class Controller(Process):
 
     def assert_empty(self):
         core = self.core
-        assert not core.scheduler.ledger.active
-        assert not core.clients.input_bytes and not core.clients.result_bytes
-        assert not core.scheduler.inputs and not core.errands.open
-        assert not any(map(len, core.scheduler.balancers))
+        assert not core.requests and not core.calls.open
+        assert not (core.buffer.input_bytes or core.buffer.result_bytes or core.buffer.by_ticket)
+        assert not any(placement.queued or placement.unstarted for placement in core.placements)
         for worker in core.workers.by_peer.values():
-            assert not worker.jobs and not worker.sources and not worker.assigned_bytes
+            assert not (worker.jobs or worker.staged or worker.input_bytes or worker.unread_bytes)
+        for client in core.clients.by_peer.values():
+            assert not (client.input_bytes or client.result_bytes or client.suspended)
 
-    def _check(self):
-        assert not self.core.bad_messages and not self.core.workers.violations_total
+    def _through_the_network(self, input):
+        return replace(
+            input, payload=replace(input.payload, data=self.world.damaged(input.payload.data, 0.02))
+        )
+
+    def _wake(self, wake_at):
+        if wake_at == self._wake_at:
+            self._wake_at = math.inf
+            self.step(self.core.wake)
+
+    def _tick(self):
+        self.step(self.core.tick)
+        self._waiting.check(self.core, TICK_S)
         for worker in self.core.workers.by_peer.values():
-            room = worker.registration.concurrency + PREFETCHED_JOBS
-            assert len(worker.jobs) <= room + LOOKAHEAD_JOBS
+            assert len(worker.jobs) <= worker.registration.concurrency + PREFETCHED_JOBS + LOOKAHEAD_JOBS
 
 
 class Connection:

@@ -1,9 +1,9 @@
 """The real daemon core, with simulated sockets, threads and supervisor around it."""
 
 from disagg_transfer.daemon import commands
-from disagg_transfer.daemon.context import Context
 from disagg_transfer.daemon.core import TICK_S, DaemonCore
-from disagg_transfer.daemon.layout import Layout
+from disagg_transfer.daemon.identity import Identity
+from disagg_transfer.daemon.memory.layout import Layout
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import Decoder, Origin
 from disagg_transfer.wire.peer import FromPeer
@@ -27,17 +27,17 @@ class Daemon(Process):
         layout = Layout.of(config, role)
         sizes = {send: layout.send_bytes, receive: layout.receive_bytes}
         windows = {segment: memory.allocate(segment, size) for segment, size in sizes.items()}
-        identity = Origin(name, self.start_id, name, name), self.start_id, "tcp", ""
-        context = Context(config, role, *identity, world.random, send, receive, memory.segments, windows)
-        context.now, context.hash_in_place_bytes = world.now, 50_000
-        self.core = DaemonCore(context)
+        me = Identity(
+            config, role, Origin(name, self.start_id, name, name), 1, "tcp", send, receive, "", 50_000
+        )
+        self.core = DaemonCore(me, memory.segments, windows, "", world.random, world.now)
+        self.advance_slots = len(layout.advance_offsets)
         self.runners, self.links = [], {}
         self.terminating = False
         self._peers, self._neighbours = {}, []
         self._connection = self._wake_at = None
         self._executors = {
-            commands.Hash: memory.hash,
-            commands.Fill: memory.fill,
+            **dict.fromkeys((commands.Hash, commands.Clear, commands.Copy), memory.work),
             commands.StartEngine: memory.start_engine,
             commands.Write: memory.write,
             commands.OpenSegment: memory.open_segment,
@@ -55,29 +55,29 @@ class Daemon(Process):
         self.every(TICK_S, self._tick)
 
     def step(self, event, *arguments):
-        core, context = self.core, self.core.context
+        core, outbox = self.core, self.core.outbox
         event(*arguments, self.world.now)
-        while context.access:
-            self.memory.change_access(context.access.pop(0))
-        if context.to_controller:
-            self._connection.send(*context.to_controller)
-            context.to_controller.clear()
-        while context.to_links:
-            link, message = context.to_links.pop(0)
+        while outbox.access:
+            self.memory.change_access(outbox.access.pop(0))
+        if outbox.to_controller:
+            self._connection.send(*outbox.to_controller)
+            outbox.to_controller.clear()
+        while outbox.to_links:
+            link, message = outbox.to_links.pop(0)
             if link in self.links:
                 self.links[link].send(message)
-        while context.to_peers:
-            self._send_to_peer(*context.to_peers.pop(0))
-        while context.commands:
-            command = context.commands.pop(0)
+        while outbox.to_peers:
+            self._send_to_peer(*outbox.to_peers.pop(0))
+        while outbox.commands:
+            command = outbox.commands.pop(0)
             self._executors[type(command)](command)
         if core.wake_at is not None and core.wake_at != self._wake_at:
             self._wake_at = core.wake_at
             self.after(max(core.wake_at - self.world.now, 0) + 0.001, self.step, core.wake)
         books.check(self)
 
-    def complete(self, then, result):
-        self.step(self.core.on_completed, then, result)
+    def complete(self, command, result):
+        self.step(self.core.on_completed, command.id, result)
 
     def reconnect(self):
         if self._connection:
@@ -96,6 +96,14 @@ class Daemon(Process):
     def terminate(self):
         self.terminating = True
         self.do(self.step, self.core.terminate)
+
+    def damage_a_chunk(self):
+        """One that nobody is reading, since no check could help a runner that has it already."""
+        chunks = [each for each in self.core.chunks.by_ticket.values() if each.slots[0].holds == 1]
+        if chunks and self.alive:
+            slot = self.world.random.choice(chunks).slots[0]
+            view = self.memory.segments[slot.segment].read(slot.offset, slot.size)
+            view[:] = self.world.damaged(view, 1)
 
     def kill(self):
         if self.alive:
@@ -125,12 +133,14 @@ class Daemon(Process):
         if runner.link in self.core.ranks.by_link:
             # The daemon cannot dismiss a rank that it has not heard from yet. Their launcher ends it.
             for other in self.runners:
-                if not other.detached and other.link not in self.core.context.shared:
+                if not other.detached and other.link not in self.core.segments.shared:
                     other.kill()
         self.on_link_closed(runner.link)
 
     def _tick(self):
         self.step(self.core.tick)
+        if self.world.damages and self.world.fault(0.05):
+            self.damage_a_chunk()
         if self.terminating and self.core.state == "drained":
             self._connection.send(Leave())
             self.kill()
@@ -153,7 +163,7 @@ class Daemon(Process):
             self.links[link], lender.links[link] = lender.inlet(self, link), self.inlet(lender, link)
             self._neighbours.append((lender, link))
             lender._neighbours.append((self, link))
-        self.complete(command.then, link)
+        self.complete(command, link)
 
     def _hang_up_on_neighbours(self):
         """Runners that outlive their daemon have the descriptors of its loans, read or still on their way."""

@@ -1,12 +1,13 @@
 """A daemon's segments, and one-sided writes between them that can fail and land long afterwards."""
 
-from disagg_transfer.canary.checksums import checksums_of
+import mmap
+
 from disagg_transfer.daemon import commands
 
 
 class Segment:
     def __init__(self, size):
-        self.size, self.view = size, memoryview(bytearray(size))
+        self.size, self.view = size, memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
 
     def read(self, offset, size):
         return self.view[offset : offset + size]
@@ -28,18 +29,15 @@ class Memory:
         self.segments[segment] = self._world.segments[segment] = Segment(size)
         return self._open_window(segment)
 
-    def hash(self, command):
-        self._later(command.then, lambda: checksums_of(command.span, command.sampled))
-
-    def fill(self, command):
-        self._later(command.then, command.work)
+    def work(self, command):
+        self._later(command, command.run)
 
     def start_engine(self, command):
         def start():
             self.listening = not self._world.fault(0.1)
             return (self._daemon.name, "") if self.listening else ("", "no free port")
 
-        self._later(command.then, start)
+        self._later(command, start)
 
     def change_access(self, change):
         match change:
@@ -53,9 +51,9 @@ class Memory:
 
     def open_segment(self, command):
         if self._world.fault(0.02):
-            self._later(command.then, lambda: "out of memory")
+            self._later(command, lambda: "out of memory")
         else:
-            self._later(command.then, lambda: self.allocate(command.segment, command.size))
+            self._later(command, lambda: self.allocate(command.segment, command.size))
 
     def close_segment(self, command):
         del self.segments[command.segment]
@@ -63,10 +61,10 @@ class Memory:
 
     def open_window(self, command):
         crowded = command.segment in self.windows.values() and self._world.fault(0.2)
-        self._later(command.then, lambda: "no room" if crowded else self._open_window(command.segment))
+        self._later(command, lambda: "no room" if crowded else self._open_window(command.segment))
 
     def retire_window(self, command):
-        self._later(command.then, lambda: self.windows.pop(command.window) and None)
+        self._later(command, lambda: self.windows.pop(command.window) and None)
 
     def unmap(self, command):
         del self.segments[command.segment]
@@ -83,21 +81,19 @@ class Memory:
             or target.start_id != command.destination.start_id
             or world.fault(0.02)
         ):
-            self._later(command.then, lambda: ("not_started", "refused"))
+            self._later(command, lambda: ("not_started", "refused"))
             return
         sources = [(*self._locate(local), remote, size) for local, remote, size in command.ranges]
         ranges = [(self.segments[id].read(offset, size), remote) for id, offset, remote, size in sources]
         if world.fault(0.06) or max(target.cut_until, self._daemon.cut_until) > world.now:
             for _ in range(3):
                 world.after(world.random.uniform(0, 8), target.memory.land, command.destination, ranges)
-            self._daemon.after(
-                world.random.uniform(0, 4), self._daemon.complete, command.then, ("failed", "")
-            )
+            self._daemon.after(world.random.uniform(0, 4), self._daemon.complete, command, ("failed", ""))
             return
 
         def land():
             outcome = "written" if target.memory.land(command.destination, ranges) else "failed"
-            self._daemon.after(world.delay_s(), self._daemon.complete, command.then, (outcome, ""))
+            self._daemon.after(world.delay_s(), self._daemon.complete, command, (outcome, ""))
 
         world.after(world.delay_s(), land)
 
@@ -106,11 +102,11 @@ class Memory:
         if segment is None or not self._daemon.alive:
             return False
         core = self._daemon.core
-        if segment == core.context.receive_segment:
+        if segment == core.me.receive_segment:
             expected = {*core.grants.open, *(grant.id for grant in core.grants.quarantined)}
             assert destination.grant in expected, "a write landed in a slot that had been given back"
         for data, remote in ranges:
-            self._world.segments[segment].write(self._locate(remote)[1], data)
+            self._world.segments[segment].write(self._locate(remote)[1], self._world.damaged(data, 0.05))
         return True
 
     def _locate(self, address):
@@ -122,5 +118,5 @@ class Memory:
         self.windows[address] = segment
         return address
 
-    def _later(self, then, work):
-        self._daemon.after(self._world.delay_s(), lambda: self._daemon.complete(then, work()))
+    def _later(self, command, work):
+        self._daemon.after(self._world.delay_s(), lambda: self._daemon.complete(command, work()))

@@ -2,7 +2,7 @@
 
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import SERVICE_VERSION, Decoder, Failure, Refused, encode
-from tests.simulator.world import Channel, Process, content
+from tests.simulator.world import Channel, Process, content, runs_in
 
 FROM_DAEMON = Decoder(local.ToRunner)
 INLINE_BYTES = 1000
@@ -13,7 +13,7 @@ class Runner(Process):
     def __init__(self, daemon, rank):
         super().__init__(daemon.world)
         self._daemon, self._rank, self._role = daemon, rank, daemon.role
-        self._hop = daemon.config.roles.index(daemon.role)
+        self._index = daemon.config.roles.index(daemon.role)
         self.link = next(self.world.ids)
         self._outlet = daemon.inlet(self, self.link)
         daemon.links[self.link] = Channel(daemon, self, FROM_DAEMON, self._on_messages, remote=False)
@@ -57,10 +57,7 @@ class Runner(Process):
                 case local.Batch():
                     if message.flush:
                         self._outlet.send(local.Flushed())
-                    works = [
-                        self._work(offer, self._read(offer.inputs, offer.request_id, self._hop))
-                        for offer in message.jobs
-                    ]
+                    works = [self._work(offer, *self._read_inputs(offer)) for offer in message.jobs]
                     if self._role.handler:
                         self._start(self._in_order(works))
                     else:
@@ -74,7 +71,7 @@ class Runner(Process):
 
     def _take(self):
         self._takes += 1
-        self._outlet.send(local.Take(self._takes, 8, self.world.random.choice([None, None, 2.0])))
+        self._outlet.send(local.Take(self._takes, 32, self.world.random.choice([None, None, 2.0])))
 
     def _start(self, work, answer=None):
         """Work yields seconds to sleep, or a question for the daemon."""
@@ -94,30 +91,44 @@ class Runner(Process):
             yield from work
         self._take()
 
-    def _work(self, offer, release_inputs):
+    def _read_inputs(self, offer):
+        """Returns the runs that this job's output will contain, and what releases its inputs."""
+        sources = self.world.graph.roles[self._index].sources
+        read = [
+            self._read(lease, offer.request_id, each)
+            for lease, each in zip(offer.inputs, sources, strict=True)
+        ]
+        by_role = [{*runs} - {0} for runs in zip(*(runs for runs, _ in read), strict=True)]
+        assert all(len(runs) <= 1 for runs in by_role), f"a job of {offer.request_id} mixes two attempts"
+        by_role[self._index] = {offer.job}
+        return tuple(max(runs, default=0) for runs in by_role), [release for _, release in read]
+
+    def _work(self, offer, runs, releases):
         world, job, name = self.world, offer.job, offer.request_id
+        work_s = 0.0 if self._daemon.name in world.broken else world.work_s(name, self._role.name)
         for count in range(2):
-            yield world.random.expovariate(20)
-            self._outlet.send(local.Emit(job, encode(count)))
-        if world.fault(0.01):
+            yield work_s / 2
+            self._outlet.send(local.Emit(job, encode([count, job])))
+        if name in world.poisoned or world.fault(0.01):
             self.kill() if world.chance(0.7) else self._outlet.send(local.Fail(job, _ERROR, broken=True))
             yield 1e6
-        elif world.fault(0.005):
-            yield 1e6
-        elif world.fault(0.02):
-            self._outlet.send(local.Fail(job, _ERROR, retry=world.chance(0.5)))
+        elif world.fault(0.005):  # a handler hangs, and a loop goes on without ending the job
+            yield 1e6 if self._role.handler else 10.0
+        elif self._daemon.name in world.broken or world.fault(0.02):
+            self._outlet.send(local.Fail(job, _ERROR, retry=world.stormy and world.chance(0.5)))
         else:
-            yield from self._finish(job, name)
-        self.after(world.random.uniform(0, 5) if world.fault(0.1) else 0, release_inputs)
+            yield from self._finish(job, name, runs, 0.0 if world.mostly_inline else work_s)
+        for release in releases:
+            self.after(world.random.uniform(0, 5) if world.fault(0.1) else 0, release)
 
-    def _finish(self, job, name):
+    def _finish(self, job, name, runs, work_s):
         world, ranks = self.world, self._role.ranks
-        data, sharded = content(name, self._hop + 1, world.size()), ranks > 1 and job % 2 == 0
+        data, sharded = content(name, self._index, world.size(), runs), ranks > 1 and job % 2 == 0
         answers, output = [], None
         if sharded:
             gathered = yield lambda call: local.Pieces(call, job, str(len(data)).encode())
             if not gathered.failure:
-                data = content(name, self._hop + 1, int(gathered.pieces[0]))
+                data = content(name, self._index, int(gathered.pieces[0]), runs)
             answers.append((yield lambda call: local.Reserve(call, len(data), job, all_ranks=True)))
         elif self._rank == 0 and len(data) > INLINE_BYTES:
             rest = len(data)
@@ -128,14 +139,16 @@ class Runner(Process):
                     rest -= len(data) // 2
             answers.append((yield lambda call: local.Reserve(call, rest, job)))
         leases = [answer.lease for answer in answers if answer.lease]
-        if answers and answers[-1].failure:
+        if answers and answers[-1].failure and answers[-1].failure.error == "payload":
+            self._outlet.send(local.Fail(job, Failure("failed", answers[-1].failure.message, "transfer")))
+        elif answers and answers[-1].failure:
             self._outlet.send(local.Fail(job, answers[-1].failure, retry=True))
         else:
             yield world.delay_s()
             self._write(leases, data)
             if self._rank == 0:
                 output = local.Output(job, None if leases else data, [lease.id for lease in leases])
-            self._outlet.send(local.Finish(job, output))
+            self._outlet.send(local.Finish(job, output, compute_s=work_s))
         self._outlet.send(*(local.Release(lease.id) for lease in leases))
 
     def _send(self, worker, key):
@@ -150,28 +163,24 @@ class Runner(Process):
         answer = yield lambda call: local.Receive(call, key, 3.0)
         if answer.lease:
             self._outlet.send((local.Abandon if self.world.chance(0.2) else local.Claimed)(answer.call))
-            self.after(self.world.random.uniform(0, 1), self._read(answer.lease, key, "direct"))
+            self.after(self.world.random.uniform(0, 1), self._read(answer.lease, key, "direct")[1])
 
     def _write(self, leases, data):
         for lease in leases:
             (view,) = self._map(lease)
             view[:], data = data[: len(view)], data[len(view) :]
 
-    def _read(self, lease, name, hop):
-        """Checks the bytes now, and again when the function that it returns releases them."""
+    def _read(self, lease, name, maker):
+        """Checks the bytes now, and again when the function that it returns with their runs releases them."""
         views = self._map(lease) or [lease.data]
-
-        def check():
-            data = b"".join(views)
-            assert data == content(name, hop, len(data)), f"a runner saw wrong bytes for {name}"
+        runs = runs_in(b"".join(views), name, maker, "a runner")
 
         def release():
-            check()
+            assert runs_in(b"".join(views), name, maker, "a runner") == runs
             if lease.id:
                 self._outlet.send(local.Release(lease.id))
 
-        check()
-        return release
+        return runs, release
 
     def _map(self, lease):
         assert all(extent.segment in self._shared for extent in lease.extents)

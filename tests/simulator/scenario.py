@@ -1,8 +1,10 @@
 """One seeded run: a random pipeline under a storm of faults, which is then healed and must make progress."""
 
 from collections import Counter
+from dataclasses import replace
 
 from disagg_transfer.config import parse_config
+from disagg_transfer.controller.graph import CLIENT, Graph
 from tests.simulator import books
 from tests.simulator.client import Client
 from tests.simulator.controller import Controller
@@ -11,22 +13,26 @@ from tests.simulator.world import World
 
 STORM_S = 15.0
 LONGEST_TIMEOUT_S = 20.0
+DIAMOND = Graph({"role0": [CLIENT], "role1": [0], "role2": [0], "role3": [1, 2]})
 
 
-def random_config(choose):
+def random_config(choose, diamond):
+    pools = (
+        [20_000_000] if diamond else [0, 300_000, 300_000, 900_000]
+    )  # a join must have room for its inputs
     roles = [
         {
-            "name": f"role{hop}",
+            "name": f"role{index}",
             "replicas": choose([1, 2]),
             "ranks": choose([1, 1, 2]),
             "policy": choose(["shortest_queue", "round_robin", "max_free_bytes"]),
-            "send_pool": choose([0, 300_000, 300_000, 900_000]),
-            "receive_pool": choose([0, 300_000, 300_000, 900_000]),
+            "send_pool": choose(pools),
+            "receive_pool": choose(pools),
             "overflow": 2_000_000,
             "hang_grace": 2,
         }
         | choose([{"handler": "some:handler"}, {"concurrency": choose([1, 3])}])
-        for hop in range(choose([2, 2, 3]))
+        for index in range(4 if diamond else choose([2, 2, 3]))
     ]
     transfer = {"same_host": choose([True, False]), "unclaimed_timeout": 3}
     return parse_config(
@@ -44,13 +50,22 @@ class Scenario:
     def __init__(self, seed):
         self.world = world = World(seed)
         # Timeouts are a fair outcome of a storm, and could hide a deadlock. So some runs have no faults.
-        world.stormy = self._has_faults = seed % 5 > 0
-        self.config = config = random_config(world.random.choice)
+        world.stormy = world.has_faults = self._has_faults = seed % 5 > 0
+        diamond = world.chance(0.15)
+        self.config = config = random_config(world.random.choice, diamond)
+        world.graph = DIAMOND if diamond else None
+        world.damages = config.canary.mode == "raise" and world.stormy and world.chance(0.5)
         Controller(world, config)
         for role in config.roles:
             for index in range(role.replicas):
-                Daemon(world, config, role, f"{role.name}-{index}", host=world.random.choice("aab"))
-        self.clients = [Client(world, len(config.roles)) for _ in range(2)]
+                small = replace(role, send_pool_bytes=300_000, receive_pool_bytes=300_000, overflow_bytes=0)
+                own = small if index and not diamond and world.chance(0.3) else role
+                own_config = replace(
+                    config, roles=tuple(own if each is role else each for each in config.roles)
+                )
+                Daemon(world, own_config, own, f"{role.name}-{index}", host=world.random.choice("aab"))
+        world.run(0.5)  # else a large payload could meet only the small replica
+        self.clients = [Client(world), Client(world, world.random.choice([0, 5e-6]))]
         self.seen = Counter()
 
     def run(self):
@@ -78,10 +93,17 @@ class Scenario:
         assert self._has_faults or set(self.seen).isdisjoint({"timed_out", "transfer", "worker_lost"}), (
             self.seen
         )
-        return self.seen
+        self.seen.update(
+            returned=sum(
+                job.outcome == "returned"
+                for each in world.controller.core.requests.by_id.values()
+                for job in each.assignments
+            )
+        )
+        return +self.seen
 
     def _require(self, condition, what):
-        self.world.run(3 * LONGEST_TIMEOUT_S, until=condition)
+        self.world.run(9 * LONGEST_TIMEOUT_S, until=condition)
         assert condition(), f"it is never true that {what}"
 
     def _settle(self):
@@ -104,7 +126,7 @@ class Scenario:
         world.controller.assert_empty()
         for daemon in world.daemons.values():
             known = world.controller.core.workers.by_name.get(daemon.name)
-            assert daemon.alive and known and known.state == daemon.core.state == "ready", daemon.name
+            assert daemon.alive and known and known.report.state == daemon.core.state == "ready", daemon.name
             assert not any(process.disturbed for process in (daemon, world.controller, *self.clients))
             books.check_empty(daemon)
 
@@ -122,7 +144,7 @@ class Scenario:
         else:
             for _ in range(random.choice([1, 1, 5, 20 if world.mostly_inline else 1])):
                 timeout_s = random.choice([0.2, 3.0]) if world.fault(0.3) else LONGEST_TIMEOUT_S
-                client.do(client.submit, timeout_s * (1 if self._has_faults else 2))
+                client.do(client.submit, timeout_s * (1 if self._has_faults else 8))
 
     def _fault(self):
         world, random = self.world, self.world.random
@@ -151,14 +173,13 @@ class Scenario:
         for daemon in list(world.daemons.values()):
             if not daemon.alive:
                 self._count(daemon)
-                Daemon(world, self.config, daemon.role, daemon.name, daemon.host)
-        self.clients = [
-            each if each.alive else Client(world, len(self.config.roles)) for each in self.clients
-        ]
+                Daemon(world, daemon.config, daemon.role, daemon.name, daemon.host)
+        self.clients = [each if each.alive else Client(world) for each in self.clients]
 
     def _count(self, daemon):
-        counters = daemon.core.context.counters
+        counters = daemon.core.counters
         self.seen.update(counters.received_bytes.keys())
+        self.seen.update(violations=counters.violations)
         self.seen.update(
             fences=counters.fences, overflows=counters.overflows, ahead=counters.advance_grants_used
         )

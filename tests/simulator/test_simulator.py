@@ -3,12 +3,23 @@ from collections import Counter
 
 import pytest
 
-from disagg_transfer.daemon.grants import Grants
-from disagg_transfer.daemon.leases import Leases
-from disagg_transfer.daemon.lending import Lending
-from disagg_transfer.daemon.slots import drop
-from disagg_transfer.daemon.staged import Stage
+from disagg_transfer.config import parse_config
+from disagg_transfer.controller import lookahead
+from disagg_transfer.controller.clients import Clients
+from disagg_transfer.controller.scheduler import Scheduler
+from disagg_transfer.daemon.jobs.lifecycle import Jobs
+from disagg_transfer.daemon.memory import checks
+from disagg_transfer.daemon.memory.chunks import Chunks
+from disagg_transfer.daemon.memory.leases import Leases
+from disagg_transfer.daemon.memory.slots import drop
+from disagg_transfer.daemon.transfer.grants import Grants
+from disagg_transfer.daemon.transfer.lending import Lending
+from tests.simulator.client import Client
+from tests.simulator.controller import Controller
+from tests.simulator.daemon import Daemon
+from tests.simulator.runner import Runner
 from tests.simulator.scenario import simulate
+from tests.simulator.world import World
 
 SEEDS_PER_TEST = 50
 
@@ -24,11 +35,24 @@ def quiet():
 def test_the_promises_hold_through_storms_that_reach_every_path(first):
     seen = sum(map(simulate, range(first, first + SEEDS_PER_TEST)), Counter())
     assert set(seen) >= {"inline", "controller", "tcp", "same_host", "ahead", "overflows", "fences"}
-    assert set(seen) >= {"done", "cancelled", "timed_out", "overloaded", "handler"}
+    assert set(seen) >= {"done", "cancelled", "timed_out", "overloaded", "handler", "violations", "returned"}
 
 
 def test_a_rank_may_die_before_the_other_has_attached():
-    assert simulate(12649)["done"] >= 3
+    world, role = World(0), {"name": "a", "ranks": 2, "send_pool": 0, "receive_pool": 0}
+    world.stormy, config = False, parse_config({"roles": [role]})
+    Controller(world, config)
+    daemon = Daemon(world, config, config.roles[0], "a-0", "here")
+    daemon.runners = [first := Runner(daemon, 0)]
+    world.run(1, until=lambda: daemon.core.ranks.by_link)
+    first.kill()
+    world.delay_s = lambda: 0.5  # so the daemon hears of the death before it hears of the other rank
+    daemon.runners.append(Runner(daemon, 1))
+    del world.delay_s
+    client = Client(world)
+    token = client.submit(20)
+    world.run(30, until=lambda: not client.open)
+    assert client.outcomes[token] == "done"
 
 
 def test_a_seed_always_gives_the_same_run():
@@ -51,9 +75,39 @@ def test_it_fails_if_an_unconfirmed_slot_is_freed_without_a_fence(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("owner", "release"), [(Leases, "on_closed"), (Lending, "on_closed"), (Stage, "clear"), (Grants, "tick")]
+    ("owner", "release"), [(Leases, "on_closed"), (Lending, "on_closed"), (Chunks, "clear"), (Grants, "tick")]
 )
 def test_it_fails_if_a_release_is_taken_out(monkeypatch, owner, release):
     monkeypatch.setattr(owner, release, lambda *arguments: None)
     with pytest.raises(AssertionError, match=r"leaked|never true"):
+        simulate_until_it_fails()
+
+
+@pytest.mark.parametrize(
+    ("owner", "rule"), [(lookahead, "recalls"), (Jobs, "on_recall"), (Clients, "_suspend")]
+)
+def test_it_fails_if_a_rule_against_waiting_is_taken_out(monkeypatch, owner, rule):
+    monkeypatch.setattr(owner, rule, lambda *arguments: [])
+    with pytest.raises(AssertionError, match="waited too long"):
+        simulate_until_it_fails()
+
+
+def test_it_fails_if_checksums_are_not_compared(monkeypatch):
+    monkeypatch.setattr(checks, "matches", lambda *arguments: True)
+    with pytest.raises(AssertionError, match="saw wrong bytes"):
+        simulate_until_it_fails()
+
+
+def test_it_fails_if_a_branch_keeps_what_it_made_from_a_replaced_attempt(monkeypatch):
+    reset = Scheduler._reset
+
+    def spare_followers(scheduler, task):
+        outputs = task.request.outputs
+        if task.state != "done" or all(outputs[source] for source in task.role.sources):
+            reset(scheduler, task)
+
+    monkeypatch.setattr(Scheduler, "_reset", spare_followers)
+    monkeypatch.setattr(Scheduler, "_chain", lambda *arguments: 0)
+    monkeypatch.setattr("disagg_transfer.daemon.transfer.inbound.check_identity", lambda *arguments: None)
+    with pytest.raises(AssertionError, match="mixes two attempts"):
         simulate_until_it_fails()

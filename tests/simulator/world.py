@@ -3,27 +3,39 @@
 import heapq
 import itertools
 import random
+import struct
 
 from xxhash import xxh3_128_digest
 
 from disagg_transfer.wire.common import encode
 
+RUNS = struct.Struct("4Q")  # by role: the run whose work a payload contains, or 0
 
-def content(name, hop, size):
-    """The only right bytes for that payload."""
-    return (xxh3_128_digest(f"{name} {hop} {size}".encode()) * (size // 16 + 1))[:size]
+
+def content(name, maker, size, runs=(0, 0, 0, 0)):
+    """The only right bytes for that payload. They differ from run to run, as a sampling model's do."""
+    body = xxh3_128_digest(f"{name} {maker} {size} {runs}".encode()) * (size // 16)
+    return (RUNS.pack(*runs) + body)[:size]
+
+
+def runs_in(data, name, maker, reader):
+    runs = RUNS.unpack_from(data)
+    assert data == content(name, maker, len(data), runs), f"{reader} saw wrong bytes for {name}"
+    return runs
 
 
 class World:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.now = 0.0
-        self.stormy = True  # faults happen
+        self.stormy = self.has_faults = True  # faults happen now, and at all
+        self.damages = False  # among them, wrong bytes
         self.mostly_inline = self.chance(0.2)  # which has jobs sent ahead
+        self.poisoned, self.broken = set(), set()  # requests that kill, and workers that fail every job
         self.ids = itertools.count(1)
         self.segments = {}  # every daemon's, by id
         self.daemons = {}  # the latest with each name
-        self.controller = None
+        self.controller = self.graph = None
         self._events = []
 
     def after(self, delay_s, action, *arguments):
@@ -41,14 +53,24 @@ class World:
     def fault(self, probability):
         return self.stormy and self.chance(probability)
 
+    def damaged(self, data, probability):
+        if not (self.damages and data and self.fault(probability)):
+            return data
+        changed = bytearray(data)
+        changed[self.random.randrange(len(data))] ^= 0xFF
+        return bytes(changed)
+
+    def work_s(self, request_id, role):
+        return self.random.uniform(1, 3) if self.chance(0.02) else self.random.expovariate(10)
+
     def delay_s(self):
         return self.random.uniform(0, 3) if self.fault(0.005) else self.random.expovariate(200)
 
     def size(self):
         """Inline, or a slot that can be granted ahead, or most of a pool, or more than one."""
         if self.mostly_inline and self.chance(0.95):
-            return self.random.randint(1, 1000)
-        return self.random.randint(1, self.random.choice([1000, 100_000, 100_000, 250_000, 400_000]))
+            return self.random.randint(RUNS.size, 1000)
+        return self.random.randint(RUNS.size, self.random.choice([1000, 100_000, 100_000, 250_000, 400_000]))
 
 
 class Process:

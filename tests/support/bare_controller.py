@@ -12,9 +12,9 @@ SMALL = Parcel(1, data=b"x")
 
 
 class BareController:
-    def __init__(self, *roles, **sections):
+    def __init__(self, *roles, graph=None, **sections):
         self.config = parse_config({"roles": list(roles), **sections})
-        self.core = ControllerCore(self.config, random.Random(0))
+        self.core = ControllerCore(self.config, random.Random(0), graph=graph)
         self.now = 0.0
         self._numbers = itertools.count()
         self.tell("client", client.Hello(PROTOCOL_VERSION))
@@ -29,11 +29,12 @@ class BareController:
         self.core.outbox.clear()
         return sent
 
-    def join(self, name, role, *, concurrency=1, receive_pool_bytes=1 << 20):
+    def join(self, name, role, *, concurrency=1, receive_pool_bytes=1 << 20, send_pool_bytes=1 << 20):
         origin, settings = Origin(name, next(self._numbers), name, name), worker.agreed_settings(self.config)
         register = worker.Register(
             SERVICE_VERSION, settings, origin, role, "tcp", 1, concurrency, 4, receive_pool_bytes, 0, SMALL
         )
+        register.largest_input_bytes, register.largest_output_bytes = receive_pool_bytes, send_pool_bytes
         return self.tell(name, register, worker.Report("ready", 0, [], worker.Usage(), worker.Counters()))
 
     def submit(self, request_id=None, **fields):
@@ -43,7 +44,7 @@ class BareController:
         )
 
     def finish(self, name, assign, output=SMALL, path="tcp"):
-        return self.tell(name, worker.Started(assign.job), worker.Done(assign.job, output, Timings(path)))
+        return self.tell(name, worker.Started(assign.job), worker.Done(assign.job, [output], Timings(path)))
 
     def status(self, request_id=None):
         ((_, reply),) = self.tell("client", client.Status(0, request_id))

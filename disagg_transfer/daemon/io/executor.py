@@ -23,9 +23,7 @@ _STUCK_WRITES = 64  # writes to lost peers that may be timing out beside the hea
 
 
 class Executor:
-    def __init__(
-        self, engine: Engine, max_sends: int, complete: Callable[[int, object], None]
-    ) -> None:
+    def __init__(self, engine: Engine, max_sends: int, complete: Callable[[int, object], None]) -> None:
         self._engine, self._complete = engine, complete
         self._loop = asyncio.get_running_loop()
         self.segments: dict[int, Segment] = {}
@@ -130,13 +128,8 @@ class Executor:
 
     def open_segment(self, command: commands.OpenSegment) -> None:
         self._run(
-            self._mappers,
-            command,
-            _or_reason,
-            self._open_host,
-            command.segment,
-            "overflow",
-            command.size)
+            self._mappers, command, _or_reason, self._open_host, command.segment, "overflow", command.size
+        )
 
     def close_segment(self, command: commands.CloseSegment) -> None:
         segment = self._host(command.segment)
@@ -151,12 +144,8 @@ class Executor:
     def open_window(self, command: commands.OpenWindow) -> None:
         segment = self._host(command.segment)
         self._run(
-            self._mappers,
-            command,
-            _or_reason,
-            self._engine.open_window,
-            segment.descriptor,
-            segment.size)
+            self._mappers, command, _or_reason, self._engine.open_window, segment.descriptor, segment.size
+        )
 
     def retire_window(self, command: commands.RetireWindow) -> None:
         self._run(self._mappers, command, lambda: self._engine.close_window(command.window, fence=True))
@@ -189,9 +178,15 @@ class Executor:
         return memory
 
     def _run(
-        self, threads: ThreadPoolExecutor, command: commands.Command, work: Callable[..., object], *arguments: Any
+        self,
+        threads: ThreadPoolExecutor,
+        command: commands.Command,
+        work: Callable[..., object],
+        *arguments: Any,
     ) -> None:
-        self._when_done(threads.submit(work, *arguments), lambda future: self._complete(command.id, future.result()))
+        self._when_done(
+            threads.submit(work, *arguments), lambda future: self._complete(command.id, future.result())
+        )
 
     def _when_done(self, future: Future[Any], then: Callable[[Future[Any]], None]) -> None:
         def finished(future: Future[Any]) -> None:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from disagg_transfer import libc
+from disagg_transfer.addresses import is_loopback
 from disagg_transfer.config import ControllerConfig
 from disagg_transfer.engine import local_address_towards
 from disagg_transfer.wire.keys import resolve, split_address
@@ -14,8 +15,8 @@ def default_host(controller: ControllerConfig) -> str:
     """The local end of the route to the controller, unless that is loopback only by accident."""
     name = split_address(controller.address)[0]
     host = resolve(local_address_towards(name))
-    expects_other_hosts = controller.bind and not _is_loopback(resolve(split_address(controller.bind)[0]))
-    if not (_is_loopback(host) and expects_other_hosts) or controller.names_loopback:
+    expects_other_hosts = controller.bind and not is_loopback(resolve(split_address(controller.bind)[0]))
+    if not (is_loopback(host) and expects_other_hosts) or controller.names_loopback:
         return host
     # Debian maps a host's own name to 127.0.1.1. Of several addresses, we cannot know which is meant.
     held = [ipaddress.ip_address(address) for address, _ in libc.interface_addresses()]
@@ -28,7 +29,3 @@ def network_identity() -> str:
     """Equal in two processes exactly if they share a loopback interface."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.stat('/proc/self/ns/net').st_ino}"
-
-
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback

@@ -15,15 +15,15 @@ from typing import Any
 
 from disagg_transfer.config import Config, RoleConfig, values
 from disagg_transfer.daemon import commands
-from disagg_transfer.daemon.identity import Identity
 from disagg_transfer.daemon.core import TICK_S, DaemonCore
-from disagg_transfer.daemon.memory.layout import Layout
-from disagg_transfer.daemon.io.unix import UnixLink, UnixListener
+from disagg_transfer.daemon.identity import Identity
 from disagg_transfer.daemon.io.executor import Executor
 from disagg_transfer.daemon.io.network import Network
 from disagg_transfer.daemon.io.options import WorkerOptions
 from disagg_transfer.daemon.io.own_address import default_host, network_identity
 from disagg_transfer.daemon.io.supervisor import Supervisor, gpus_of_rank
+from disagg_transfer.daemon.io.unix import UnixLink, UnixListener
+from disagg_transfer.daemon.memory.layout import Layout
 from disagg_transfer.engine import Engine, check_host
 from disagg_transfer.engine.finding import require
 from disagg_transfer.errors import ConfigError, DisaggError, ProtocolError
@@ -52,7 +52,15 @@ def worker_name(role: RoleConfig, chosen: str | None) -> str:
 class DaemonServer:
     core: DaemonCore
 
-    def __init__(self, config: Config, role: RoleConfig, options: WorkerOptions, service: Service, observer: PhaseObserver | None, core_type: type[DaemonCore]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        role: RoleConfig,
+        options: WorkerOptions,
+        service: Service,
+        observer: PhaseObserver | None,
+        core_type: type[DaemonCore],
+    ) -> None:
         """Allocates and registers the pools. `run` must follow."""
         self._service, self._loop = service, asyncio.get_running_loop()
         self._links: dict[int, UnixLink] = {}
@@ -94,14 +102,22 @@ class DaemonServer:
             raise DisaggError(f"the drain gave up {'; '.join(drain.given_up)}")
 
     def _open(
-        self, config: Config, role: RoleConfig, options: WorkerOptions, stack: contextlib.ExitStack, observer: PhaseObserver | None, core_type: type[DaemonCore]
+        self,
+        config: Config,
+        role: RoleConfig,
+        options: WorkerOptions,
+        stack: contextlib.ExitStack,
+        observer: PhaseObserver | None,
+        core_type: type[DaemonCore],
     ) -> None:
         name, layout = worker_name(role, options.name), Layout.of(config, role)
         secrets = random.SystemRandom()
         gpus_of_rank(options.gpus, 0, role.ranks)
         host = resolve(options.host) if options.host else default_host(config.controller)
         keys = service_keys(config, host)
-        self._listener = UnixListener(unix.socket_path(unix.runtime_folder(options.runtime_dir), config.name, name))
+        self._listener = UnixListener(
+            unix.socket_path(unix.runtime_folder(options.runtime_dir), config.name, name)
+        )
         stack.callback(self._listener.close)
         transport, cuda = config.transfer.transport, role.pool_device == "cuda"
         locked_bytes = 0 if cuda else layout.send_bytes + layout.receive_bytes
@@ -203,7 +219,9 @@ class DaemonServer:
         touched: dict[UnixLink, None] = {}
         for id, message in outbox:
             if link := self._links.get(id):
-                link.send(message, self._executor.describe(message) if type(message) is local.Shared else None)
+                link.send(
+                    message, self._executor.describe(message) if type(message) is local.Shared else None
+                )
                 touched[link] = None
         outbox.clear()
         for link in touched:
@@ -277,7 +295,9 @@ class DaemonServer:
         self._complete(command.id, link)
 
     def _add_link(self, connection: socket.socket, decoder: Decoder[Message]) -> UnixLink:
-        link = UnixLink(connection, decoder, self._on_link_messages, self._on_link_closed, next(self._link_ids))
+        link = UnixLink(
+            connection, decoder, self._on_link_messages, self._on_link_closed, next(self._link_ids)
+        )
         self._links[link.id] = link
         return link
 
@@ -290,9 +310,7 @@ class DaemonServer:
                 return
             elif type(message) is local.Attach and self._supervisor:
                 if not self._supervises(link):
-                    link.send(
-                        Refused(f"role {self.core.me.role.name} has a handler, which its daemon runs")
-                    )
+                    link.send(Refused(f"role {self.core.me.role.name} has a handler, which its daemon runs"))
                     link.flush()
                 if not self._supervises(link) or self._supervisor.replacing:
                     return

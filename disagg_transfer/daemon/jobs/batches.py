@@ -24,7 +24,11 @@ class _Flush(Entity):
 
 class Batches:
     def __init__(self, me: Identity, ranks: Ranks, inbound: Inbound, clock: Clock, outbox: Outbox) -> None:
-        self._role, self._concurrency, self._flush_s = me.role, me.concurrency, me.config.controller.request_timeout_s
+        self._role, self._concurrency, self._flush_s = (
+            me.role,
+            me.concurrency,
+            me.config.controller.request_timeout_s,
+        )
         self._ranks, self._inbound, self._clock, self._outbox = ranks, inbound, clock, outbox
         self.line: dict[JobRecord | _Flush, None] = {}
         self.open: dict[int, JobRecord] = {}
@@ -93,7 +97,11 @@ class Batches:
 
     def _ranks_must_wait(self) -> bool:
         """A rank that raised must not enter the next job's collectives while others are in this one's."""
-        return self._ranks.breaking_up or self._ranks.one_is_far_ahead or any(job.verdict for job in self.open.values())
+        return (
+            self._ranks.breaking_up
+            or self._ranks.one_is_far_ahead
+            or any(job.verdict for job in self.open.values())
+        )
 
     def _first_in_line(self, take: OpenTake) -> list[JobRecord]:
         room = min(take.max_jobs, self._concurrency - len(self.open))

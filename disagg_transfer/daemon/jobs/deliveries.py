@@ -44,7 +44,15 @@ class Delivery(Entity):
 
 class Deliveries:
     def __init__(
-        self, me: Identity, ranks: Ranks, drain: Drain, inbound: Inbound, leases: Leases, segments: Segments, clock: Clock, outbox: Outbox
+        self,
+        me: Identity,
+        ranks: Ranks,
+        drain: Drain,
+        inbound: Inbound,
+        leases: Leases,
+        segments: Segments,
+        clock: Clock,
+        outbox: Outbox,
     ) -> None:
         self._me, self._ranks, self._drain, self._inbound = me, ranks, drain, inbound
         self._leases, self._segments, self._clock, self._outbox = leases, segments, clock, outbox
@@ -165,14 +173,21 @@ class Deliveries:
         key, payload, segment = delivery.deliver.key, delivery.deliver.payload, self._me.receive_segment
         delivery.attempts += 1
         delivery.arrival = Arrival(
-            delivery, token_of(key), Input(0, 0, payload), key is None, request_id=key or "", seal=payload.seal
+            delivery,
+            token_of(key),
+            Input(0, 0, payload),
+            key is None,
+            request_id=key or "",
+            seal=payload.seal,
         )
         if key is not None:
             self._inbound.start(delivery.arrival)
             return
         self._probe_slot_is_free, memory = False, self._segments.mapped[segment]
         memory.write(memory.size - SAMPLE_BYTES, bytes(SAMPLE_BYTES))
-        self._inbound.start_in(delivery.arrival, Slot(segment, memory.size - SAMPLE_BYTES, SAMPLE_BYTES, self._on_probed))
+        self._inbound.start_in(
+            delivery.arrival, Slot(segment, memory.size - SAMPLE_BYTES, SAMPLE_BYTES, self._on_probed)
+        )
 
     def _on_probed(self, slot: Slot) -> None:
         self._probe_slot_is_free = True

@@ -44,7 +44,11 @@ class Jobs:
         outbox: Outbox,
         observer: PhaseObserver | None,
     ) -> None:
-        self._role, self._concurrency, self._maker = me.role, me.concurrency, me.config.roles.index(me.role) + 1
+        self._role, self._concurrency, self._maker = (
+            me.role,
+            me.concurrency,
+            me.config.roles.index(me.role) + 1,
+        )
         self._ranks, self._batches, self._reservations, self._inbound = ranks, batches, reservations, inbound
         self._outputs, self._leases, self._checks = outputs, leases, checks
         self._clock, self._outbox, self._observer = clock, outbox, observer
@@ -92,7 +96,9 @@ class Jobs:
                     job.leases.append(lease.id)
                 self._inbound.close(arrival)
             job.arrivals = []
-            offers.append(local.JobOffer(job.id, assign.request_id, assign.attempt, inputs, job.deadline, assign.params))
+            offers.append(
+                local.JobOffer(job.id, assign.request_id, assign.attempt, inputs, job.deadline, assign.params)
+            )
             if len(self.open) < self._concurrency:
                 self._open(job)
             else:
@@ -140,8 +146,13 @@ class Jobs:
         if fail.broken:
             self.lose_runners(f"its CUDA context broke: {fail.failure.message}", cause=fail.failure)
         elif job and rank in job.unended:
-            if job.verdict is None and not (job.cancelled_at is not None and fail.failure.error == "cancelled"):
-                job.verdict, job.verdict_at = ("charged" if fail.retry else "no", fail.failure), self._clock.now
+            if job.verdict is None and not (
+                job.cancelled_at is not None and fail.failure.error == "cancelled"
+            ):
+                job.verdict, job.verdict_at = (
+                    ("charged" if fail.retry else "no", fail.failure),
+                    self._clock.now,
+                )
                 self._reservations.deny(job)
                 self._ranks.tell_all(local.Cancelled(fail.job))
             self._rank_ended(job, rank)
@@ -185,7 +196,12 @@ class Jobs:
             self._end(job, Ended(job.id, "returned"))
         for job in reversed(list(self.open.values())):
             self._close(job)
-            self._end(job, Ended(job.id, *(job.verdict if job.verdict and verdicts_stand else lost), open_jobs=open_jobs))
+            self._end(
+                job,
+                Ended(
+                    job.id, *(job.verdict if job.verdict and verdicts_stand else lost), open_jobs=open_jobs
+                ),
+            )
         if self._role.handler:
             self._outbox.commands.append(ReplaceRunners())
 
@@ -201,13 +217,15 @@ class Jobs:
             unwanted_at = job.deadline if job.cancelled_at is None else min(job.deadline, job.cancelled_at)
             if job.state != "open":
                 return  # the runners have been lost
-            if now > unwanted_at + grace_s and self._ranks.have_taken_since(unwanted_at):
+            if now > unwanted_at + grace_s and self._ranks.have_moved_on(unwanted_at):
                 log.warning("a runner has moved on without ending its job for %s, which is over", request)
                 self._cancel(job)
                 for rank in list(job.unended):
                     self._rank_ended(job, rank)
             elif now > job.deadline + grace_s:
-                self.lose_runners(f"a runner was still busy {grace_s:g} s past the deadline of {request}", blame=False)
+                self.lose_runners(
+                    f"a runner was still busy {grace_s:g} s past the deadline of {request}", blame=False
+                )
             elif job.verdict and now > job.verdict_at + RANK_GRACE_S:
                 self.lose_runners(f"one rank failed {request}, and the others did not end it", blame=False)
 
@@ -247,7 +265,9 @@ class Jobs:
         self._close(job)
         if job.verdict:
             too_large = job.verdict[1].kind == "transfer" and self._reservations.is_too_large(job)
-            self._end(job, Ended(job.id, *job.verdict, output_bytes=job.output_bytes or 0 if too_large else 0))
+            self._end(
+                job, Ended(job.id, *job.verdict, output_bytes=job.output_bytes or 0 if too_large else 0)
+            )
         elif job.cancelled_at is not None or job.output is None:
             self._end(job, Ended(job.id))
         else:

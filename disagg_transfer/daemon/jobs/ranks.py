@@ -40,9 +40,10 @@ class Ranks:
         slowest = min(rank.takes for rank in self.by_link.values()) if self.ready else 0
         return self._batches >= slowest + MAX_LEAD_BATCHES
 
-    def have_taken_since(self, time: float) -> bool:
-        """Whether every rank waits in a `take` or has called one since, and so is not hung."""
-        return all(rank.takes > self._batches or rank.taken_at > time for rank in self.by_link.values())
+    def have_moved_on(self, since: float) -> bool:
+        """Whether each rank's own loop waits in a `take` or has called one since, and so is not hung."""
+        taking = (rank.takes > self._batches or rank.taken_at > since for rank in self.by_link.values())
+        return not self._me.role.handler and all(taking)
 
     def on_attach(self, link: int, attach: Attach, pid: int) -> None:
         me, canary, to_links = self._me, self._me.config.canary, self._outbox.to_links
@@ -50,7 +51,9 @@ class Ranks:
             to_links.append((link, Refused(reason)))
             return
         checksum = None if canary.mode == "off" else canary.checksum
-        to_links.append((link, Attached(self.count, me.role.device, checksum, me.config.controller.request_timeout_s)))
+        to_links.append(
+            (link, Attached(self.count, me.role.device, checksum, me.config.controller.request_timeout_s))
+        )
         if self.closed:
             to_links.append((link, Close()))
             return

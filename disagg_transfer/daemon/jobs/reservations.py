@@ -27,7 +27,14 @@ class Reservation(Entity):
 
 class Reservations:
     def __init__(
-        self, role: RoleConfig, open_jobs: dict[int, JobRecord], pool: Pool, ranks: Ranks, leases: Leases, clock: Clock, outbox: Outbox
+        self,
+        role: RoleConfig,
+        open_jobs: dict[int, JobRecord],
+        pool: Pool,
+        ranks: Ranks,
+        leases: Leases,
+        clock: Clock,
+        outbox: Outbox,
     ) -> None:
         # An output may need the room that `job.empty` takes, and then only overflow can save it.
         self._gives_empties = role.overflow_bytes >= role.send_pool_bytes and role.pool_device == "cpu"
@@ -84,7 +91,11 @@ class Reservations:
         """A rank that finishes without any counts as having none."""
         job.pieces.setdefault(rank, pieces)
         if len(job.pieces) == self._ranks.count:
-            by_rank, calls, job.piece_calls = [job.pieces[rank] for rank in sorted(job.pieces)], job.piece_calls, {}
+            by_rank, calls, job.piece_calls = (
+                [job.pieces[rank] for rank in sorted(job.pieces)],
+                job.piece_calls,
+                {},
+            )
             self._outbox.to_links += [(link, Answer(call, pieces=by_rank)) for link, call in calls.items()]
 
     def deny(self, job: JobRecord) -> None:

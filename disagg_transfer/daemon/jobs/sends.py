@@ -39,7 +39,14 @@ class OpenSend(Entity):
 
 class Sends:
     def __init__(
-        self, me: Identity, outputs: Outputs, chunks: Chunks, leases: Leases, checks: Checks, clock: Clock, outbox: Outbox
+        self,
+        me: Identity,
+        outputs: Outputs,
+        chunks: Chunks,
+        leases: Leases,
+        checks: Checks,
+        clock: Clock,
+        outbox: Outbox,
     ) -> None:
         self._worker, self._role, self._outputs, self._chunks = me.origin.worker, me.role, outputs, chunks
         self._leases, self._checks, self._clock, self._outbox = leases, checks, clock, outbox
@@ -69,7 +76,9 @@ class Sends:
         elif send.id in self.open:
             chunk = self._outputs.stage(send.slots, message.output.data, seal, message.key)
             send.ticket = chunk.ticket
-            self._outbox.tell_controller(Forward(send.id, message.worker, message.key, chunk, message.timeout_s))
+            self._outbox.tell_controller(
+                Forward(send.id, message.worker, message.key, chunk, message.timeout_s)
+            )
         drop(send.slots)
 
     def on_landed(self, landed: Landed) -> None:

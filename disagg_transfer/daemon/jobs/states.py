@@ -53,5 +53,7 @@ class JobRecord(Entity):
 
     def move(self, state: JobState) -> None:
         if state not in MOVES[self.state]:
-            raise AssertionError(f"the job of {self.assign.request_id!r} cannot go from {self.state} to {state}")
+            raise AssertionError(
+                f"the job of {self.assign.request_id!r} cannot go from {self.state} to {state}"
+            )
         self.state = state

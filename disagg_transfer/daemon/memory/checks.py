@@ -6,7 +6,7 @@ from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.canary import patterns
 from disagg_transfer.canary.checksums import bytes_read, effort, inline_checksum, is_sampled, matches
 from disagg_transfer.canary.seal import explain_mismatch, signed
-from disagg_transfer.config import CanaryConfig
+from disagg_transfer.config.schema import CanaryConfig
 from disagg_transfer.daemon.commands import Hash
 from disagg_transfer.daemon.memory.segments import Segments
 from disagg_transfer.daemon.memory.slots import Payload, Slot, drop, hold, total_size
@@ -31,7 +31,13 @@ class Hashing(Entity):
 
 class Checks:
     def __init__(
-        self, worker: str, canary: CanaryConfig, segments: Segments, counters: Counters, clock: Clock, outbox: Outbox
+        self,
+        worker: str,
+        canary: CanaryConfig,
+        segments: Segments,
+        counters: Counters,
+        clock: Clock,
+        outbox: Outbox,
     ) -> None:
         self._worker, self._checksum, self._segments = worker, canary.checksum, segments
         self._counters, self._clock, self._outbox = counters, clock, outbox
@@ -57,7 +63,7 @@ class Checks:
             self._outbox.tell_controller(Violated(violation))
 
     def seal(self, owner: object, output: Output, slots: list[Slot], seal: Seal) -> None:
-        """Fills in a seal that so far says only whose the chunk is. The event has None if the canary is off."""
+        """Fills in a seal that so far says only whose the chunk is. With the canary off, there is none."""
         size = total_size(slots) if output.data is None else len(output.data)
         seal.stamp, seal.sampled = output.stamp, is_sampled(self._checksum, size)
         if not self.on:
@@ -65,7 +71,9 @@ class Checks:
         elif output.checksums is None and output.data is None:
             self._hash(owner, seal, slots)
         else:
-            seal.checksums = inline_checksum(output.data or b"") if output.checksums is None else output.checksums
+            seal.checksums = (
+                inline_checksum(output.data or b"") if output.checksums is None else output.checksums
+            )
             self._outbox.post(Event("sealed", owner, signed(seal, size)))
 
     def check_inline(self, seal: Seal, data: bytes) -> Violation | None:
@@ -99,5 +107,7 @@ class Checks:
         span = segments.span(slots)
         hashing = Hashing(owner, seal, hold(slots), span, self._clock.now, self._counters.arrivals)
         self.hashing[hashing] = None
-        size = effort(span, seal.sampled) if segments.in_place_bytes else span.size  # a GPU's is never read here
+        size = (
+            effort(span, seal.sampled) if segments.in_place_bytes else span.size
+        )  # a GPU's is never read here
         segments.work(Hash(span, seal.sampled), size, Event("hashed", hashing))

@@ -20,7 +20,12 @@ class _Held(Entity):
 
 class Leases:
     def __init__(self, receive_pool_bytes: int, segments: Segments, clock: Clock, ids: Iterator[int]) -> None:
-        self._receive_pool_bytes, self._segments, self._clock, self._ids = receive_pool_bytes, segments, clock, ids
+        self._receive_pool_bytes, self._segments, self._clock, self._ids = (
+            receive_pool_bytes,
+            segments,
+            clock,
+            ids,
+        )
         self.held: dict[int, _Held] = {}
         self._kept: dict[int, int] = {}  # sizes of the leases that have outlived their job
         self.kept_bytes = 0

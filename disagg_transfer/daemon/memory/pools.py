@@ -60,7 +60,9 @@ class Pool:
     def refusal(self, size: int) -> Failure | None:
         if size <= self.largest_bytes:
             return None
-        return too_large(size, f"worker {self._worker}", self._setting, self.size, self._overflow.budget_bytes)
+        return too_large(
+            size, f"worker {self._worker}", self._setting, self.size, self._overflow.budget_bytes
+        )
 
     def reserve(self, waiter: Waiter) -> None:
         if refusal := self.refusal(waiter.size):
@@ -168,10 +170,14 @@ class Pool:
     def _give_back(self, slot: Slot) -> None:
         self._checks.record(self._checks.check_guards(slot))
         block = self.blocks[slot]
-        if slot.zeroed:  # the next request will most likely want these zeros again, and need not wait for them
+        if (
+            slot.zeroed
+        ):  # the next request will most likely want these zeros again, and need not wait for them
             slot.holds += 1
             self._clearing += 1
-            self._segments.clear(self.segment, [(block.offset, block.offset + block.size)], Clearing(slot, None))
+            self._segments.clear(
+                self.segment, [(block.offset, block.offset + block.size)], Clearing(slot, None)
+            )
         else:
             self._written.add(block.offset, block.offset + block.size)
             self.allocator.free(self.blocks.pop(slot))

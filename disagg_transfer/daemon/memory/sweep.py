@@ -54,12 +54,19 @@ class Sweep:
             self._summary_at = self._clock.now + SUMMARY_EVERY_S
             log.info(
                 "canary: %s verified, %d sweeps, %d slots reused, %d violations",
-                *(format_size(counters.verified_bytes), counters.sweeps, counters.slots_reused, counters.violations),
+                *(
+                    format_size(counters.verified_bytes),
+                    counters.sweeps,
+                    counters.slots_reused,
+                    counters.violations,
+                ),
             )
 
     def _check_payloads(self) -> None:
         """Those unchecked for longest go first. A large one leaves a debt that later ticks pay off."""
-        needed = [chunk for chunk in self._chunks.by_ticket.values() if chunk.ticket not in self._chunks.cached]
+        needed = [
+            chunk for chunk in self._chunks.by_ticket.values() if chunk.ticket not in self._chunks.cached
+        ]
         for payload in sorted([*self._inputs, *needed], key=lambda payload: payload.checked_at):
             if self._payload_credit_bytes <= 0 or payload.checked_at > self._clock.now - CHECK_AFTER_S:
                 return

@@ -12,9 +12,21 @@ from disagg_transfer.wire.worker import Counters
 
 class AdvanceGrants:
     def __init__(
-        self, layout: Layout, segment: int, segments: Segments, grants: Grants, checks: Checks, counters: Counters, clock: Clock
+        self,
+        layout: Layout,
+        segment: int,
+        segments: Segments,
+        grants: Grants,
+        checks: Checks,
+        counters: Counters,
+        clock: Clock,
     ) -> None:
-        self._size, self._segment, self._segments, self._grants = layout.advance_bytes, segment, segments, grants
+        self._size, self._segment, self._segments, self._grants = (
+            layout.advance_bytes,
+            segment,
+            segments,
+            grants,
+        )
         self._checks, self._counters, self._clock = checks, counters, clock
         self.idle_offsets = list(layout.advance_offsets)
         self.claimed: set[Slot] = set()
@@ -22,7 +34,9 @@ class AdvanceGrants:
     def offer(self) -> None:
         """Call once a push has come this way, since a worker that only borrows has no use for it."""
         while self.idle_offsets and self._segments.windows[self._segment]:
-            self._grants.issue(OpenGrant(Slot(self._segment, self.idle_offsets.pop(), self._size, self._clear)))
+            self._grants.issue(
+                OpenGrant(Slot(self._segment, self.idle_offsets.pop(), self._size, self._clear))
+            )
 
     def claim(self, offer: int, payload: Parcel, owner: object) -> OpenGrant | None:
         """The grant that this payload's sender was given, unless a fence has voided it.
@@ -32,7 +46,12 @@ class AdvanceGrants:
         grant = self._grants.open.get(offer)
         if grant is None or grant.sender:
             return None
-        grant.sender, grant.ticket, grant.owner, grant.heard_at = payload.origin, payload.ticket, owner, self._clock.now
+        grant.sender, grant.ticket, grant.owner, grant.heard_at = (
+            payload.origin,
+            payload.ticket,
+            owner,
+            self._clock.now,
+        )
         grant.slot.size = payload.size
         self.claimed.add(self._checks.guard(grant.slot))
         self._counters.advance_grants_used += 1

@@ -28,7 +28,9 @@ class Lender(Entity):
 
 
 class Borrowing:
-    def __init__(self, me: Identity, segments: Segments, outputs: Outputs, clock: Clock, outbox: Outbox) -> None:
+    def __init__(
+        self, me: Identity, segments: Segments, outputs: Outputs, clock: Clock, outbox: Outbox
+    ) -> None:
         self._start_id, self._shares_memory = me.origin.start_id, me.shares_memory
         self._segments, self._outputs, self._clock, self._outbox = segments, outputs, clock, outbox
         self._lenders: dict[int, Lender] = {}  # by start id
@@ -89,7 +91,13 @@ class Borrowing:
 
     def _slots(self, lender: Lender, lent: Lent) -> list[Slot]:
         slots = [
-            Slot(part.segment, part.offset, part.size, self._give_back, temporary=not lender.lasting[part.segment])
+            Slot(
+                part.segment,
+                part.offset,
+                part.size,
+                self._give_back,
+                temporary=not lender.lasting[part.segment],
+            )
             for part in lent.extents
         ]
         lender.slots_out[lent.loan] = len(slots)

@@ -43,9 +43,19 @@ class OpenGrant(Entity):
 
 class Grants:
     def __init__(
-        self, me: Identity, segments: Segments, ports: DataPorts, counters: Counters, clock: Clock, outbox: Outbox
+        self,
+        me: Identity,
+        segments: Segments,
+        ports: DataPorts,
+        counters: Counters,
+        clock: Clock,
+        outbox: Outbox,
     ) -> None:
-        self._origin, self._segment, self._can_fence = me.origin, me.receive_segment, me.role.pool_device == "cpu"
+        self._origin, self._segment, self._can_fence = (
+            me.origin,
+            me.receive_segment,
+            me.role.pool_device == "cpu",
+        )
         self._segments, self._ports, self._counters = segments, ports, counters
         self._clock, self._outbox = clock, outbox
         self.open: dict[int, OpenGrant] = {}
@@ -63,7 +73,10 @@ class Grants:
         outbox, slot, origin, sender = self._outbox, grant.slot, self._origin, grant.sender
         grant.id, grant.heard_at = next(outbox.ids), self._clock.now
         grant.knocking = bool(sender and not self._ports.are_open_to(sender.start_id))
-        grant.window, self.open[grant.id] = 0 if grant.knocking else self._segments.windows[slot.segment], grant
+        grant.window, self.open[grant.id] = (
+            0 if grant.knocking else self._segments.windows[slot.segment],
+            grant,
+        )
         if sender and grant.knocking:
             outbox.to_peers.append((sender.address, Knock(grant.ticket, grant.id, origin.address)))
         if not grant.window:
@@ -72,7 +85,9 @@ class Grants:
         # With the guard behind it, so that an overrun is reported as what it is.
         size = min(slot.size + GUARD_BYTES, self._segments.mapped[slot.segment].size - slot.offset)
         outbox.access.append(Expose(address, size))
-        destination = Destination(grant.id, origin.address, self._ports.session, origin.start_id, address, slot.size)
+        destination = Destination(
+            grant.id, origin.address, self._ports.session, origin.start_id, address, slot.size
+        )
         if sender:
             outbox.to_peers.append((sender.address, Grant(grant.ticket, destination)))
         else:

@@ -76,7 +76,9 @@ class Inbound:
         self.under_way: dict[Arrival, None] = {}
         self.waiting: dict[Arrival, None] = {}  # checked, in a slot, and not yet handed to a runner
         self._line: dict[Arrival, None] = {}
-        self._paused: dict[Arrival, tuple[float, Failure | None]] = {}  # until when, and then to fail or retry
+        self._paused: dict[
+            Arrival, tuple[float, Failure | None]
+        ] = {}  # until when, and then to fail or retry
 
     def start(self, arrival: Arrival) -> None:
         payload, offer = arrival.input.payload, arrival.input.offer

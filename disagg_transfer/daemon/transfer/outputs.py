@@ -73,7 +73,12 @@ class Outputs:
         self._outbox.tell_controller(Fetched(data))
 
     def on_checked(self, chunk: Chunk, violation: Violation | None) -> None:
-        doubted, chunk.in_doubt, chunk.checking, chunk.checked_at = chunk.in_doubt, False, False, self._clock.now
+        doubted, chunk.in_doubt, chunk.checking, chunk.checked_at = (
+            chunk.in_doubt,
+            False,
+            False,
+            self._clock.now,
+        )
         self._checks.record(violation, chunk.request_id)
         if violation and self._checks.raises:
             self._chunks.lose(chunk.ticket)

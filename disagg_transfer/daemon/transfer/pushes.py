@@ -29,7 +29,13 @@ class Pushes:
         self, me: Identity, pool: Pool, segments: Segments, outputs: Outputs, ports: DataPorts, outbox: Outbox
     ) -> None:
         self._max_sends, self._over_rdma = me.config.transfer.max_sends, me.transport == "rdma"
-        self._pool, self._segments, self._outputs, self._ports, self._outbox = pool, segments, outputs, ports, outbox
+        self._pool, self._segments, self._outputs, self._ports, self._outbox = (
+            pool,
+            segments,
+            outputs,
+            ports,
+            outbox,
+        )
         self._line: dict[Push, None] = {}
         # A push that nobody waits for any more is not counted, or one frozen peer could take every turn.
         self.counted: dict[Push, None] = {}

@@ -1,0 +1,43 @@
+"""Bounds on waiting. Each is a condition that may hold only for a moment, looked at on every tick."""
+
+LONGEST_S = 1.0
+
+
+class Waiting:
+    def __init__(self, world):
+        self._world, self._ticks = world, {}
+
+    def check(self, core, tick_s):
+        """Counted in ticks, so that a frozen controller is not blamed."""
+        found = [*self._beside_an_idle_worker(core), *self._in_the_way(core)]
+        self._ticks = {case: self._ticks.get(case, 0) + 1 for case, _ in found}
+        for case, extra_s in found:
+            assert self._ticks[case] * tick_s <= LONGEST_S + extra_s, f"waited too long: {case[0]}"
+
+    def _beside_an_idle_worker(self, core):
+        for placement in core.placements:
+            tasks = [*placement.queued, *(job.task for job in placement.unstarted)]
+            for idle in [worker for worker in placement.workers if worker.in_rotation and not worker.load]:
+                limits = idle.registration
+                for task in tasks:
+                    fits = task.input_bytes <= limits.largest_input_bytes
+                    if not fits or task.output_bytes > limits.largest_output_bytes or idle in task.avoid:
+                        continue
+                    if not (job := task.assignment):
+                        yield ("a task in the queue, beside an idle worker", task, idle), 0
+                    elif self._could_move(job):
+                        yield (
+                            ("a job behind another, beside an idle worker", job, idle),
+                            job.arrived_at - job.assigned_at,
+                        )
+
+    def _could_move(self, job):
+        inputs = [job.task.request.outputs[source] for source in job.task.role.sources]
+        is_behind = job.task.state == "ready" and next(iter(job.worker.jobs.values())) is not job
+        recall_may_be_stuck = job.recalled_for and self._world.has_faults
+        return is_behind and all(output.chunks for output in inputs) and not recall_may_be_stuck
+
+    def _in_the_way(self, core):
+        for request in core.buffer.awaiting_room:
+            if request.client.result_bytes and len(request.client.requests) < len(core.requests):
+                yield ("a slow client's result in a pool, while others have requests", request), 1.0
