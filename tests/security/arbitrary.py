@@ -33,7 +33,7 @@ def _value(kind, chance):
             low, high = kind.min_length or 0, kind.max_length or 2**32
             return chance.choice([each for each in strings if low <= len(each) <= high])
         case inspect.ListType():
-            return [_value(kind.item_type, chance) for _ in range(chance.randrange(3))]
+            return [_value(kind.item_type, chance) for _ in range(chance.randrange(kind.min_length or 0, 3))]
         case inspect.DictType():
             return {_value(kind.key_type, chance): _value(kind.value_type, chance)}
         case inspect.BoolType():
