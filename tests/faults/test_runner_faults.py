@@ -127,3 +127,18 @@ def test_a_cancel_alone_never_reloads_a_model(shared):
 def test_a_job_that_holds_the_gil_past_worker_timeout_is_not_taken_for_a_dead_worker(shared):
     request = shared.submit(b="hold_the_gil", max_attempts=1).succeeds()
     assert request.attempts_seen("b") == [1]
+
+
+@pytest.mark.parametrize("how", ["deadline", "cancel"])
+def test_a_job_that_a_loop_never_ends_loses_its_place_and_the_runner_stays(cluster, how):
+    cluster.start(role("a", None, hang_grace="500ms"))
+    with attached(cluster, "a-0") as (runner,):
+        forgotten = cluster.client.submit({}, timeout=1 if how == "deadline" else 600)
+        (held,) = runner.take()
+        following = cluster.client.submit({})
+        if how == "cancel":
+            forgotten.cancel()
+        (job,) = runner.take(1, PATIENCE_S)
+        held.finish({"from": "the forgotten job"})
+        job.finish({"from": "the next"})
+        assert following.result() == {"from": "the next"}

@@ -1,5 +1,7 @@
 """What a job offers, and the ways in which it ends."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -127,3 +129,10 @@ def test_jobs_that_were_seen_cancelled_give_up_their_places_at_the_next_take(pip
     request, job = start_job(pipeline, runner)
     job.finish({})
     assert request.result() == {}
+
+
+def test_the_deadline_is_on_the_runners_clock(pipeline, runner):
+    before = time.monotonic()
+    _, job = start_job(pipeline, runner, timeout=100)
+    assert before + 100 <= job.deadline <= time.monotonic() + 100
+    job.finish({})
