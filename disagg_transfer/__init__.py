@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from disagg_transfer.client.asynchronous import AsyncClient, AsyncRequest
     from disagg_transfer.client.blocking import Client, Request
     from disagg_transfer.client.events import Event
-    from disagg_transfer.payload.markers import Pages, Shard
+    from disagg_transfer.payload.markers import Pages, Route, Shard, Spread
     from disagg_transfer.runner.job import Job
     from disagg_transfer.runner.runner import Runner
 else:
@@ -32,7 +32,9 @@ else:
         "Request": "client.blocking",
         "Event": "client.events",
         "Pages": "payload.markers",
+        "Route": "payload.markers",
         "Shard": "payload.markers",
+        "Spread": "payload.markers",
         "Job": "runner.job",
         "Runner": "runner.runner",
     }
@@ -63,7 +65,9 @@ __all__ = [
     "RequestFailed",
     "RequestTimedOut",
     "Restarted",
+    "Route",
     "Runner",
     "Shard",
+    "Spread",
     "Unreachable",
 ]

@@ -42,7 +42,7 @@ class Restarted(DisaggError):
 
 
 class RequestFailed(DisaggError):
-    """The request ended in an error. `kind` is handler, worker_lost, transfer or corrupt."""
+    """The request ended in an error. `kind` is handler, worker_lost, transfer, corrupt or invalid."""
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ VALUE_COUNT = 3_000_000  # in a payload, where a container or a tensor counts as
 REPEATED_BYTES = 4 * GIB  # what a client's input may grow by, where it repeats the same memory
 NESTING_DEPTH = 64
 ID_CHARACTERS = 256  # request ids and the keys of direct transfers
+SPREAD_PARTS = 1024
 PREFETCHED_JOBS = 1  # what a worker holds beyond its open jobs
 LOOKAHEAD_JOBS = 30  # and beyond that, while its jobs are quick and inline
 ERROR_CHARACTERS = 64 * KIB  # a longer message or traceback loses its middle

@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+from disagg_transfer.config.graph import Graph
 from disagg_transfer.config.schema import Config, RoleConfig
 from disagg_transfer.config.values import canonical, nearest
 from disagg_transfer.errors import ConfigError
@@ -42,6 +43,7 @@ def parse_config(document: dict[str, Any]) -> Config:
             raise ConfigError(f"roles[{index}].name: two roles are named {role.name!r}")
         if role.options and role.handler is None:
             raise ConfigError(f"roles[{index}].options: needs a handler to pass them to")
+    Graph.of(config)
     return config
 
 
@@ -68,13 +70,21 @@ def _parse_table(section: Any, table: Any, prefix: str) -> Any:
     return section(**settings)
 
 
+def _parse_role(table: Any, prefix: str) -> Any:
+    try:
+        return _parse_table(RoleConfig, table, prefix)
+    except ConfigError as error:
+        name = table.get("name") if isinstance(table, dict) else None
+        raise ConfigError(f"{error} (in role {name!r})" if name else str(error)) from None
+
+
 def _parse_value(kind: Any, value: Any, key: str) -> Any:
     if dataclasses.is_dataclass(kind):
         return _parse_table(kind, value, f"{key}.")
     if get_origin(kind) is tuple:
         if not isinstance(value, list) or not value:
             raise ConfigError(f"{key}: expected one or more [[roles]] tables, in double brackets")
-        return tuple(_parse_table(RoleConfig, role, f"{key}[{index}].") for index, role in enumerate(value))
+        return tuple(_parse_role(role, f"{key}[{index}].") for index, role in enumerate(value))
     try:
         return get_args(kind)[1](value)
     except ValueError as error:

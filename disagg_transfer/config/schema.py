@@ -79,6 +79,8 @@ class SecurityConfig:
 @dataclass(frozen=True)
 class RoleConfig:
     name: Name
+    after: Annotated[tuple[str, ...], values.one_or_more] = ()  # config/graph.py reads these two
+    when: Annotated[tuple[str, ...], values.one_or_more] = ()
     handler: Annotated[str | None, values.handler] = None
     options: Annotated[dict[str, Any], values.table] = field(default_factory=dict)
     replicas: Count = 1

@@ -132,6 +132,13 @@ def list_of(parse_item: Parser) -> Parser:
     return parse
 
 
+def one_or_more(value: Any) -> tuple[str, ...]:
+    words = value if isinstance(value, list) else [value]
+    if not words or not all(isinstance(word, str) and word.strip() for word in words):
+        raise ValueError('expected a name in quotes, or a list of them such as ["a", "b"]')
+    return tuple(word.strip() for word in words)
+
+
 def table(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("expected a table, such as { steps = 30 }")

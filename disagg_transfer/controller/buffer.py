@@ -85,7 +85,7 @@ class Buffer:
         return Fetched(held.memory[fetch.offset : fetch.offset + fetch.size] if held else b"")
 
     def collect(self, request: Request) -> None:
-        """Pulls the last role's output, once there is room."""
+        """Pulls the result, once there is room."""
         self.awaiting_room[request] = self._clock.now
         self._collect_more()
 
@@ -108,16 +108,17 @@ class Buffer:
         """A client that has results leaves as much room as it takes, and waits for any that has none."""
         passed_over = False
         for request in list(self.awaiting_room):
-            client, output = request.client, request.outputs[len(request.tasks) - 1]
-            if not (client and output and output.holder and output.holder.gone_at is None):
+            client, result = request.client, request.result
+            chunk, maker = result and result.parcel, result and result.output.maker
+            if not (client and chunk and maker and maker.gone_at is None):
                 continue  # it is about to end, or to run again
-            chunk, free_bytes = output.chunks[-1], self._budget_bytes - self.result_bytes
+            free_bytes = self._budget_bytes - self.result_bytes
             if client.result_bytes + chunk.size > free_bytes or (passed_over and client.result_bytes):
                 passed_over |= not client.result_bytes
             else:
                 del self.awaiting_room[request]
                 hashed = bool(self._checks_results and chunk.seal and not chunk.seal.sampled)
-                held = request.held_result = self.hold(request, chunk, output.holder.downloads, hashed)
+                held = request.held_result = self.hold(request, chunk, maker.downloads, hashed)
                 self._payers[held] = client
                 self.result_bytes += chunk.size
                 client.result_bytes += chunk.size

@@ -8,17 +8,29 @@ from msgspec.structs import replace
 from disagg_transfer.basics import Clock
 from disagg_transfer.canary.seal import check_whole
 from disagg_transfer.config import Config
+from disagg_transfer.config.graph import CLIENT, Graph
 from disagg_transfer.config.values import format_size
 from disagg_transfer.controller.buffer import Buffer, Client
-from disagg_transfer.controller.graph import CLIENT, Graph
-from disagg_transfer.controller.outcomes import Outcomes
+from disagg_transfer.controller.outcomes import Outcomes, input_is_damaged
 from disagg_transfer.controller.requests import Request, Requests
 from disagg_transfer.controller.scheduler import Scheduler
-from disagg_transfer.controller.tasks import Output, Task
+from disagg_transfer.controller.tasks import Chunk, Output, Task
 from disagg_transfer.controller.workers import Outbox, Worker
+from disagg_transfer.errors import ProtocolError
 from disagg_transfer.limits import BACKLOG_BYTES, INLINE_BYTES
+from disagg_transfer.payload.format import top_keys
 from disagg_transfer.wire import client as wire
-from disagg_transfer.wire.common import PROTOCOL_VERSION, Failure, Fetch, Fetched, Refused, Stranger
+from disagg_transfer.wire.common import (
+    PROTOCOL_VERSION,
+    Failure,
+    Fetch,
+    Fetched,
+    Portion,
+    Refused,
+    Stranger,
+    sendable,
+    telling_keys,
+)
 from disagg_transfer.wire.downloads import Downloads
 
 log = logging.getLogger(__name__)
@@ -45,6 +57,11 @@ class Clients:
         self._clock, self._ids, self._outbox = clock, ids, outbox
         self.by_peer: dict[Hashable, Client] = {}
         self.closing = False  # no request is accepted any more
+        self._first = {index: Portion(index) for index in graph.followers[CLIENT]}
+        self._conditions = {key for index in self._first for key in graph.roles[index].when}
+        self._inline_bytes = INLINE_BYTES * (
+            len(graph.roles) if graph.has_join else 1
+        )  # between roles, at most
 
     def on_hello(self, peer: Hashable, hello: wire.Hello) -> None:
         settings, canary = self._config.controller, self._config.canary
@@ -57,6 +74,8 @@ class Clients:
         self.by_peer[peer] = Client(peer, Downloads(lambda fetch: self._outbox.append((peer, fetch))))
         limits = settings.request_timeout_s, settings.max_attempts
         welcome = wire.Welcome(self._config.name, self._graph.names, *limits, canary.mode, canary.checksum)
+        if self._graph.has_join:
+            welcome.after = {role.name: self._graph.after(role.index) for role in self._graph.roles}
         self._outbox.append((peer, welcome))
 
     def on_submit(self, client: Client, submit: wire.Submit) -> None:
@@ -67,13 +86,12 @@ class Clients:
             and self._attach(client, known, submit)
         ):
             return
-        # What a request may hold here: its input, its params, and one inline payload between roles.
-        chunk, size = submit.payload, submit.payload.size + len(submit.params) + INLINE_BYTES
+        chunk, size = submit.payload, submit.payload.size + len(submit.params) + self._inline_bytes
         if refusal := self._refusal(client, submit, size):
             self._outbox.append((client.peer, wire.Failed(submit.token, refusal)))
             return
         settings, roles, now = self._config.controller, self._graph.roles, self._clock.now
-        output = Output([chunk], closed=False, digest=chunk.seal.digest if chunk.seal else 0)
+        input = Output(None, [], self._first, closed=False)
         request = client.requests[submit.token] = Request(
             token=submit.token,
             id=submit.request_id,
@@ -86,16 +104,18 @@ class Clients:
             charged_bytes=size,
             attempts=[0] * len(roles),
             history=[("", "pending", now)],
-            outputs=[*[None] * len(roles), output],
+            input=input,
         )
-        request.tasks = [Task(request, role) for role in roles]
+        request.tasks = [[Task(request, role)] for role in roles]
         self._buffer.input_bytes += size
         client.input_bytes += size
         self._requests.add(request)
-        if chunk.data is None:
-            held = request.held_input = self._buffer.hold(request, chunk, client.downloads, hashed=False)
-            output.chunks, output.staged = [replace(chunk, ticket=held.ticket)], True
-        else:
+        if staged := chunk.data is None:
+            hashed = bool(self._conditions and chunk.seal and not chunk.seal.sampled)
+            request.held_input = self._buffer.hold(request, chunk, client.downloads, hashed)
+            chunk = replace(chunk, ticket=request.held_input.ticket)
+        input.chunks.append(Chunk(input, 0, chunk, chunk.seal.digest if chunk.seal else 0, staged))
+        if not staged:
             self._accept(client, request)
 
     def on_withdraw(self, client: Client, message: wire.Withdraw | wire.Reject) -> None:
@@ -122,13 +142,13 @@ class Clients:
         if not (download := worker.downloads.on_fetched(fetched)):
             return
         request = download.owner
-        held, output = request.held_result, request.outputs[worker.role.index]
-        assert held and output
+        held, result = request.held_result, request.result
+        assert held and result and result.parcel
         # The client checks it too, but a client's word must not take a worker out of rotation.
-        seal = output.chunks[-1].seal if self._config.canary.mode == "raise" else None
+        seal = result.parcel.seal if self._config.canary.mode == "raise" else None
         checksums = held.hasher.checksums() if held.hasher else None
         if not download.whole:
-            self._scheduler.run_again(request.tasks[-1])
+            self._scheduler.start_over(request)
         elif violation := check_whole(seal, held.memory, request.token, len(request.tasks), checksums):
             self._outcomes.on_bad_result(request, worker, violation)
         else:
@@ -170,7 +190,7 @@ class Clients:
     def _suspend(self, client: Client) -> None:
         """Its results would fill the pools, and stop everyone. So they are made again once it has read."""
         for request in list(client.requests.values()):
-            busy = request.held_result or any(task.state == "running" for task in request.tasks)
+            busy = request.held_result or "running" in request.role_states()
             if not (busy or request.pending or request in client.suspended):
                 client.suspended[request] = None
                 self._scheduler.start_over(request)
@@ -178,17 +198,32 @@ class Clients:
     def _resume(self, client: Client, count: int) -> None:
         for request in list(client.suspended)[:count]:
             del client.suspended[request]
-            self._scheduler.advance(request, first=True)
+            self._scheduler.advance(request, self._first)
 
     def _accept(self, client: Client, request: Request) -> None:
-        output = request.outputs[CLIENT]
-        assert output
-        output.closed = True
+        if self._conditions and (failure := self._read_keys(request)):
+            self._scheduler.finish(request, failure)
+            return
+        request.input.closed = True
         if request.watch:
             self._outbox.append((client.peer, wire.Accepted(request.token)))
         if client.suspended:
             client.suspended[request] = None
-        self._scheduler.advance(request)
+        self._scheduler.advance(request, self._first)
+
+    def _read_keys(self, request: Request) -> Failure | None:
+        """For the first roles' `when`. The input is checked first, since damage could skip a role."""
+        parcel, held = request.input.chunks[0].parcel, request.held_input
+        assert parcel
+        if self._config.canary.mode == "raise" and input_is_damaged(request):
+            request.abandoned = True
+            return Failure("failed", "the input was damaged on its way to the controller", "corrupt")
+        try:
+            keys = telling_keys(top_keys(held.memory if held else parcel.data or b""), self._conditions)
+        except ProtocolError as error:
+            return Failure("payload", sendable(str(error), 500))
+        request.input.portions = {index: Portion(index, keys=keys) for index in self._first}
+        return None
 
     def _attach(self, client: Client, request: Request, submit: wire.Submit) -> bool:
         """A client is back on a new connection. False if the request must run anew."""
@@ -212,7 +247,7 @@ class Clients:
             earlier is not client and request.emitted
         ):  # some events may have gone down with the old connection
             self._scheduler.start_over(request)
-        self._scheduler.advance(request)
+        self._scheduler.advance(request, self._first)
         return True
 
     def _refusal(self, client: Client, submit: wire.Submit, size: int) -> Failure | None:

@@ -8,6 +8,7 @@ import logging
 import math
 import random
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any
 
 from msgspec import to_builtins
@@ -15,19 +16,20 @@ from msgspec.structs import replace
 
 from disagg_transfer.basics import Clock, new_ids
 from disagg_transfer.config import Config
+from disagg_transfer.config.graph import Graph
 from disagg_transfer.controller import lookahead, reports
 from disagg_transfer.controller.advance_grants import AdvanceGrants
 from disagg_transfer.controller.buffer import Buffer, Client
 from disagg_transfer.controller.calls import Calls, no_such_worker
 from disagg_transfer.controller.clients import Clients
 from disagg_transfer.controller.drains import Drains
-from disagg_transfer.controller.graph import Graph
 from disagg_transfer.controller.health import Health
 from disagg_transfer.controller.outcomes import Outcomes
 from disagg_transfer.controller.placement import Placement
 from disagg_transfer.controller.requests import Request, Requests
 from disagg_transfer.controller.scheduler import Scheduler
 from disagg_transfer.controller.shedding import Shedding
+from disagg_transfer.controller.stalls import Stalls
 from disagg_transfer.controller.workers import Outbox, Worker, Workers
 from disagg_transfer.wire import client as from_client
 from disagg_transfer.wire import worker as from_worker
@@ -56,12 +58,11 @@ class ControllerCore:
         config: Config,
         source: random.Random,
         observer: PhaseObserver | None = None,
-        graph: Graph | None = None,
     ) -> None:
         self.config, self.bad_messages = config, 0
         self.outbox: Outbox = []
         self.graph, self.clock, self.requests = graph, clock, requests = (
-            graph or Graph.of(config),
+            Graph.of(config),
             Clock(),
             Requests(),
         )
@@ -70,16 +71,18 @@ class ControllerCore:
         self.workers = workers = Workers(config, graph, clock, outbox)
         self.health = health = Health(placements, clock, mode)
         self.buffer = buffer = Buffer(config.controller.buffer_bytes, mode == "raise", clock, source)
-        self._grants, self._shedding = grants, shedding = AdvanceGrants(outbox), Shedding(graph, placements)
+        self._grants = grants = AdvanceGrants(outbox)
+        self._shedding = Shedding(graph, placements)
         self.scheduler = scheduler = Scheduler(
             graph, requests, placements, buffer, grants, clock, ids, outbox
         )
-        self.outcomes = outcomes = Outcomes(scheduler, placements, shedding.paces, health, outbox, observer)
+        self.outcomes = outcomes = Outcomes(scheduler, placements, health, outbox, observer)
         self.clients = clients = Clients(
             config, graph, requests, buffer, scheduler, outcomes, clock, ids, outbox
         )
         self.calls = calls = Calls(workers.by_name, placements, ids, outbox)
         self.drains = Drains(requests, placements, scheduler, clock, outbox)
+        self._stalls = Stalls(graph, placements, scheduler, outcomes.totals, clock, outbox)
         self._excused_until = 0.0  # a worker that is lost before then gave up on a stalled controller
         self._from_client: dict[type, Callable[[Client, Any], None]] = {
             from_client.Submit: clients.on_submit,
@@ -195,7 +198,7 @@ class ControllerCore:
         for placement in self.placements:
             placement.forget_lost(now)
             for lane in list(placement.lanes.values()):
-                while lane and self.scheduler.refuse_if_too_large(next(iter(lane))):
+                while lane and self.scheduler.refuse_if_too_large(lane[0][2]):
                     pass
             self.scheduler.dispatch(placement)
         # A ping that cannot be sent is how a closed connection shows itself.
@@ -224,7 +227,12 @@ class ControllerCore:
             "pipeline": self.config.name,
             "requests": reports.describe_requests(self.requests),
             "roles": list(
-                map(reports.describe_role, self.graph.roles, self.placements, self.outcomes.totals)
+                map(
+                    partial(reports.describe_role, self.graph),
+                    self.graph.roles,
+                    self.placements,
+                    self.outcomes.totals,
+                )
             ),
             "workers": [reports.describe_worker(worker) for worker in everyone],
             "clients": len(self.clients.by_peer),
@@ -280,6 +288,8 @@ class ControllerCore:
         placement.rank(worker)
         self.scheduler.dispatch(placement)
         self.workers.on_alive(worker)
+        if report.starved_jobs:
+            self._stalls.review(worker)
 
     def _on_violated(self, worker: Worker, message: from_worker.Violated) -> None:
         self.health.record(message.violation)

@@ -7,7 +7,9 @@ or a lost payload. If the role has no other worker, this one stays for that unti
 from disagg_transfer.basics import Clock
 from disagg_transfer.controller.placement import Placement, has_room, may_join
 from disagg_transfer.controller.requests import Request, Requests
+from disagg_transfer.controller.routing import readers
 from disagg_transfer.controller.scheduler import Scheduler
+from disagg_transfer.controller.tasks import ENDED
 from disagg_transfer.controller.workers import Outbox, Worker
 from disagg_transfer.wire.common import Failure
 from disagg_transfer.wire.worker import Dismissed
@@ -41,8 +43,8 @@ class Drains:
                 worker.unattended_s = worker.unattended_s + elapsed_s if alone else 0.0
                 self.review(worker)
             if self.closing and not any(map(_may_work, placement.workers)):
-                for task in placement.queued:
-                    self.given_up += 1
+                while heads := placement.heads:
+                    task, self.given_up = heads[0], self.given_up + 1
                     reason = f"the pipeline is shutting down, and role {task.role.name} has no worker"
                     self._scheduler.finish(task.request, Failure("unreachable", reason, role=task.role.name))
 
@@ -55,7 +57,7 @@ class Drains:
         patience_s = worker.registration.attach_within_s
         if patience_s is not None and worker.unattended_s > patience_s and not worker.jobs:
             needed = False  # its runner may never come back
-            worker.given_up.update(each for each in begun if each.tasks[worker.role.index].state != "done")
+            worker.given_up.update(each for each in begun if _has_yet_to_pass(each, worker))
         elif self.closing:
             needed = len(self._requests) > 0
         else:
@@ -69,20 +71,35 @@ class Drains:
         """Its deadline passes while its role has no worker for it."""
         self.given_up += self.closing
         for job in request.assignments:
-            if job.worker.report.state == "draining" and request.tasks[job.worker.role.index].state != "done":
+            if job.worker.report.state == "draining" and _has_yet_to_pass(request, job.worker):
                 job.worker.given_up.add(request)
 
     def _see_to(self, request: Request, worker: Worker) -> bool:
         """Whether the request may still need this worker. It is sent back there if it does now."""
-        task, output = request.tasks[worker.role.index], request.outputs[worker.role.index]
-        if output:
-            readers = [each for each in request.tasks if worker.role.index in each.role.sources]
-            unread = not readers or any(each.state != "done" for each in readers)
-            return output.maker is worker and output.staged and unread
-        if task.state == "queued" and worker.report.attended and has_room(worker) and may_join(task, worker):
-            self._placements[worker.role.index].remove(task)
-            self._scheduler.assign(task, worker)
-        if task.state != "blocked" or request.current.state != "queued":
+        tasks = request.tasks[worker.role.index]
+        if not _has_yet_to_pass(request, worker):
+            made = (
+                chunk
+                for task in tasks
+                if task.output and task.output.maker is worker
+                for chunk in task.output.chunks
+            )
+            return any(
+                chunk is request.result
+                or (not request.result and any(each.state not in ENDED for each in readers(request, chunk)))
+                for chunk in made
+                if chunk.staged
+            )
+        for task in tasks:
+            if (
+                task.state == "queued"
+                and worker.report.attended
+                and has_room(worker)
+                and may_join(task, worker)
+            ):
+                self._placements[worker.role.index].remove(task)
+                self._scheduler.assign(task, worker)
+        if tasks[0].state != "blocked" or request.current.state != "queued":
             return True
         # It has started over.
         for each in self._placements[request.current.role.index].workers:
@@ -94,6 +111,10 @@ class Drains:
 
 def _has_begun(worker: Worker, request: Request) -> bool:
     return request not in worker.given_up and any(job.worker is worker for job in request.assignments)
+
+
+def _has_yet_to_pass(request: Request, worker: Worker) -> bool:
+    return not request.result and any(task.state not in ENDED for task in request.tasks[worker.role.index])
 
 
 def _may_work(worker: Worker) -> bool:

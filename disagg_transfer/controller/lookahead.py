@@ -62,12 +62,11 @@ def _better_place(job: Assignment, has_no_place: bool, free: dict[Worker, int], 
     for worker, load in free.items():
         has_place = load < worker.registration.concurrency if has_no_place else not load
         suits = fits(job.task, worker) and may_join(job.task, worker) and worker not in job.task.avoid
-        if has_place and suits and worker.free_since <= since and _has_copies(job):
+        if (
+            has_place
+            and suits
+            and worker.free_since <= since
+            and all(chunk.parcel for chunk in job.task.inputs)
+        ):
             return worker
     return None
-
-
-def _has_copies(job: Assignment) -> bool:
-    assert job.task
-    outputs = [job.task.request.outputs[source] for source in job.task.role.sources]
-    return all(output and output.chunks for output in outputs)

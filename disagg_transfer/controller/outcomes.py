@@ -8,14 +8,12 @@ from msgspec.structs import replace
 
 from disagg_transfer.basics import Entity
 from disagg_transfer.canary.seal import check_whole
-from disagg_transfer.controller import lookahead
-from disagg_transfer.controller.graph import CLIENT
+from disagg_transfer.controller import copies, lookahead
 from disagg_transfer.controller.health import Health
 from disagg_transfer.controller.placement import Placement, fits, may_join
 from disagg_transfer.controller.requests import Request
 from disagg_transfer.controller.scheduler import Scheduler
-from disagg_transfer.controller.shedding import Pace
-from disagg_transfer.controller.tasks import Assignment, Task
+from disagg_transfer.controller.tasks import Assignment, Chunk
 from disagg_transfer.controller.workers import Outbox, Worker
 from disagg_transfer.logs import about
 from disagg_transfer.wire import worker as wire
@@ -39,12 +37,11 @@ class Outcomes:
         self,
         scheduler: Scheduler,
         placements: list[Placement],
-        paces: list[Pace],
         health: Health,
         outbox: Outbox,
         observer: PhaseObserver | None,
     ) -> None:
-        self._scheduler, self._placements, self._paces = scheduler, placements, paces
+        self._scheduler, self._placements = scheduler, placements
         self._health, self._outbox, self._observer = health, outbox, observer
         self.totals = [Totals(Counter()) for _ in placements]
 
@@ -60,10 +57,11 @@ class Outcomes:
             worker.jobs_done += 1
             totals.jobs_done += 1
             totals.seconds = tuple(map(operator.add, totals.seconds, seconds))
-            self._paces[index].jobs.append(job)
+            self._placements[index].recent.append(job)
+            self._placements[index].ran_in_a_row += 1
             if self._observer:
                 self._observer(worker.role.name, seconds)
-            scheduler.complete(task, worker, done.chunks)
+            scheduler.complete(task, worker, done)
         else:
             self._outbox += [
                 (worker.peer, wire.Drop(each.ticket)) for each in done.chunks if each.data is None
@@ -80,27 +78,26 @@ class Outcomes:
         self._scheduler.dispatch(self._placements[worker.role.index])
 
     def on_checked(self, worker: Worker, checked: wire.Checked) -> None:
-        if request := worker.staged.get(checked.ticket):
-            output = request.outputs[worker.role.index]
-            assert output
-            suspect, output.suspect = output.suspect, None
+        if chunk := worker.staged.get(checked.ticket):
+            suspect, chunk.suspect = chunk.suspect, None
             if not checked.intact:
-                self._lose_copy(request, worker)
+                self._lose_copy(chunk)
             elif suspect:
                 self._health.strike(suspect)
 
     def on_bad_result(self, request: Request, maker: Worker, violation: Violation) -> None:
-        task = request.tasks[-1]
+        task = request.current
         violation.request_id, violation.worker, violation.peer = request.id, "controller", maker.name
         self._health.record(violation)
         self._health.strike(maker)
         task.charges += 1
         if task.charges >= request.max_attempts:
-            failure = Failure("failed", str(violation), "corrupt", task.role.name, maker.name)
-            self._scheduler.finish(request, failure)
+            self._scheduler.finish(
+                request, Failure("failed", str(violation), "corrupt", task.role.name, maker.name)
+            )
         else:
-            self.totals[-1].retries["corrupt"] += 1
-            self._scheduler.run_again(task)
+            self.totals[task.role.index].retries["corrupt"] += 1
+            self._scheduler.start_over(request)
 
     def on_worker_gone(self, worker: Worker, reason: str, excused: bool) -> None:
         """Call once the worker is out of rotation."""
@@ -108,11 +105,11 @@ class Outcomes:
         running = sum(job.started_at is not None and job.task is not None for job in worker.jobs.values())
         for job in reversed(list(worker.jobs.values())):
             if job.task:  # word that it started may have died with the worker
-                job.task.request.attempts[worker.role.index] = job.attempt
+                job.task.count_attempt(job.attempt)
             suspected = job.started_at is not None and not excused
             self._end(job, wire.Ended(job.id, "crashed" if suspected else "free", failure, open_jobs=running))
         while worker.staged:
-            self._lose_copy(next(iter(worker.staged.values())), worker)
+            self._lose_copy(next(iter(worker.staged.values())))
 
     def _end(self, job: Assignment, ended: wire.Ended) -> None:
         failure, retry, worker = ended.failure or _HANDED_BACK, ended.retry, job.worker
@@ -131,12 +128,13 @@ class Outcomes:
             task.output_bytes, retry = (
                 (0, retry) if placement.too_small(task) else (ended.output_bytes, "free")
             )
-        if failure.kind == "corrupt" and ended.maker - 1 == CLIENT and _input_is_damaged(request):
+        chunk = task.inputs[ended.input]
+        if failure.kind == "corrupt" and chunk.output is request.input and input_is_damaged(request):
             request.abandoned = True  # only the client has a good copy; naming no worker asks it for that
             self._scheduler.finish(request, replace(failure, role=role))
             return
         if failure.kind == "corrupt" or retry == "input_lost":
-            self._doubt_input(task, job, ended)
+            self._doubt(chunk, job, ended)
         if retry == "no" or task.charges >= request.max_attempts:
             self._scheduler.finish(request, replace(failure, role=role, worker=worker.name))
             return
@@ -147,27 +145,32 @@ class Outcomes:
         suits = other and other.rank and fits(task, other) and may_join(task, other)
         self._scheduler.run_again(task, other if suits else None)
 
-    def _doubt_input(self, task: Task, job: Assignment, ended: wire.Ended) -> None:
+    def _doubt(self, chunk: Chunk, job: Assignment, ended: wire.Ended) -> None:
         """A bad copy that cannot be compared is blamed on the receiver of a push, or else on its maker."""
-        source = ended.maker - 1
-        output = task.request.outputs[source] if source in task.role.sources else None
-        if output and output.holder and ended.retry != "input_lost":
-            output.suspect = job.worker
-        elif output:
-            if ended.retry != "input_lost":
-                self._health.strike(job.worker if job.path in wire.PUSHED else output.maker or job.worker)
-            if source != CLIENT:
-                self._scheduler.drop_copy(output)
+        maker, is_corrupt = chunk.output.maker, ended.retry != "input_lost"
+        if is_corrupt and maker and chunk.staged and chunk.parcel:
+            chunk.suspect = job.worker
+            return
+        if is_corrupt:
+            self._health.strike(job.worker if job.path in wire.PUSHED else maker or job.worker)
+        if maker:
+            copies.drop(chunk, self._outbox)
 
-    def _lose_copy(self, request: Request, holder: Worker) -> None:
-        waiting = request.current.role.index
-        if self._scheduler.lose_copy(request, holder.role.index):
-            self.totals[waiting].retries["start_over"] += 1
+    def _lose_copy(self, chunk: Chunk) -> None:
+        assert chunk.output.task
+        request = chunk.output.task.request
+        copies.drop(chunk, self._outbox)
+        if copies.is_needed(request, chunk):
+            self.totals[request.current.role.index].retries["start_over"] += 1
             log.info("starting over: a staged payload was lost", extra=about(request.id))
+            (self._scheduler.start_over if request.result else self._scheduler.recover)(request)
 
 
-def _input_is_damaged(request: Request) -> bool:
-    output = request.outputs[CLIENT]
-    assert output
-    data = request.held_input.memory if request.held_input else output.chunks[0].data or b""
-    return check_whole(output.chunks[0].seal, data, request.token, 0) is not None
+def input_is_damaged(request: Request) -> bool:
+    parcel, held = request.input.chunks[0].parcel, request.held_input
+    assert parcel
+    checksums = held.hasher.checksums() if held and held.hasher else None
+    return (
+        check_whole(parcel.seal, held.memory if held else parcel.data or b"", request.token, 0, checksums)
+        is not None
+    )

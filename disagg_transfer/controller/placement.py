@@ -1,7 +1,7 @@
 """One role's queue and workers: which task goes to which worker next."""
 
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Callable, Hashable
 
 from disagg_transfer.controller.tasks import Assignment, Task
@@ -11,6 +11,9 @@ from disagg_transfer.limits import BACKLOG_BYTES, PREFETCHED_JOBS
 UNREAD_BYTES = BACKLOG_BYTES // 2  # at the whole of it, a worker would count as not reading
 FAILURES_IN_A_ROW = 3  # from then on a worker gets one job at a time
 _MAY_RETURN_FOR_S = 60.0
+RECENT_JOBS = 16
+
+_Entry = tuple[int, int, Task]  # with its request's number and its part
 
 
 def has_room(worker: Worker) -> bool:
@@ -50,10 +53,12 @@ _SCORES: dict[str, Callable[[Worker], int]] = {
 class Placement:
     def __init__(self, policy: str) -> None:
         self.workers: dict[Worker, None] = {}
-        self.queue: OrderedDict[Task, None] = OrderedDict()
+        self.queue: list[_Entry] = []  # oldest first
         # Tasks that no worker with room has suited, by what they need, so that they hold up no others.
-        self.lanes: dict[Hashable, dict[Task, None]] = {}
+        self.lanes: dict[Hashable, list[_Entry]] = {}
         self.unstarted: dict[Assignment, None] = {}  # at the workers, and still wanted
+        self.recent: deque[Assignment] = deque(maxlen=RECENT_JOBS)  # done; for shedding.py, as is the next
+        self.ran_in_a_row = RECENT_JOBS  # jobs since a request went past this role
         self.places = 0  # how many jobs can run at once
         self.uses_draining = False  # the whole pipeline is closing, so no other worker will come
         self._score = _SCORES[policy]
@@ -63,7 +68,14 @@ class Placement:
 
     @property
     def queued(self) -> list[Task]:
-        return [*(task for lane in self.lanes.values() for task in lane), *self.queue]
+        return [task for line in (*self.lanes.values(), self.queue) for _, _, task in line]
+
+    @property
+    def heads(self) -> list[Task]:
+        return [line[0][2] for line in (*self.lanes.values(), self.queue) if line]
+
+    def add(self, task: Task) -> None:
+        insort(self.queue, (task.request.number, task.part or 0, task))
 
     def add_worker(self, worker: Worker) -> None:
         self._picks += 1
@@ -109,11 +121,12 @@ class Placement:
             insort(self._with_room, worker.rank)
 
     def remove(self, task: Task) -> None:
-        self.queue.pop(task, None)
-        for needs, lane in list(self.lanes.items()):
-            lane.pop(task, None)
-            if not lane:
-                del self.lanes[needs]
+        for needs, line in ((None, self.queue), *self.lanes.items()):
+            place = bisect_left(line, (task.request.number, task.part or 0))
+            if place < len(line) and line[place][2] is task:
+                del line[place]
+                if needs and not line:
+                    del self.lanes[needs]
 
     def next_pair(self) -> tuple[Task, Worker] | None:
         """The caller must `rank` the worker before it asks again."""
@@ -121,18 +134,18 @@ class Placement:
             return None
         emptying = None  # for a task that must run alone
         for lane in self.lanes.values():
-            task = next(iter(lane))
+            task = lane[0][2]
             if worker := self._choose(task, emptying):
                 self.remove(task)
                 return task, worker
             if task.group_limit == 1 and not emptying:
                 emptying = min(self._candidates(task), key=lambda worker: worker.load, default=None)
         while self.queue:
-            task = self.queue.popitem(last=False)[0]
+            task = (entry := self.queue.pop(0))[2]
             if worker := self._choose(task, emptying):
                 return task, worker
             needs = task.avoid, task.group_limit, tuple(fits(task, worker) for worker in self.workers)
-            self.lanes.setdefault(needs, {})[task] = None
+            insort(self.lanes.setdefault(needs, []), entry)
             if task.group_limit == 1 and not emptying:
                 emptying = min(self._candidates(task), key=lambda worker: worker.load, default=None)
         return None

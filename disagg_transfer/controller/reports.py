@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from disagg_transfer.controller.graph import Role
+from disagg_transfer.config.graph import Graph, Role
 from disagg_transfer.controller.outcomes import Totals
 from disagg_transfer.controller.placement import Placement
 from disagg_transfer.controller.requests import Request, Requests
@@ -21,7 +21,19 @@ def state_of(request: Request) -> str:
     if request.outcome or request.pending:
         return request.outcome or "pending"
     task = request.current
-    return _public_name(task.role.name, task.state)
+    return _public_name(
+        task.role.name, task.state if task.part is None else request.role_states()[task.role.index]
+    )
+
+
+def _role_states(request: Request, roles: list[str]) -> dict[str, str]:
+    states = request.role_states() or request.last_states or ["done"] * len(roles)
+    named = {}
+    for role, state in zip(roles, states, strict=True):
+        if request.outcome and state not in ("done", "skipped"):
+            state = request.outcome if request.failure and request.failure.role == role else "cancelled"
+        named[role] = "pending" if state == "blocked" else "waiting" if state in _WAITING else state
+    return named
 
 
 def _public_name(role: str, state: str) -> str:
@@ -33,9 +45,12 @@ def describe_requests(requests: Requests) -> dict[str, Any]:
     return {"total": requests.total, "active": len(requests), "by_state": dict(by_state)}
 
 
-def describe_role(role: Role, placement: Placement, totals: Totals) -> dict[str, Any]:
+def describe_role(graph: Graph, role: Role, placement: Placement, totals: Totals) -> dict[str, Any]:
+    jobs = [job for worker in placement.workers for job in worker.jobs.values() if job.task]
     return {
         "name": role.name,
+        "after": graph.after(role.index),
+        "running": sum(job.started_at is not None for job in jobs),
         "waiting": len(placement.queued) + sum(job.arrived_at is not None for job in placement.unstarted),
         "retries": dict(totals.retries),
         "jobs_done": totals.jobs_done,
@@ -70,6 +85,7 @@ def describe_request(request: Request, roles: list[str]) -> dict[str, Any]:
         "request_id": request.id,
         "state": state_of(request),
         "worker": job.worker.name if job else None,
+        "roles": _role_states(request, roles),
         "attempts": dict(zip(roles, request.attempts, strict=True)),
         "error": request.failure.message if request.failure else None,
         "history": [
@@ -83,6 +99,7 @@ def describe_trace(request: Request, roles: list[str], now: float) -> dict[str, 
         {
             "role": job.worker.role.name,
             "worker": job.worker.name,
+            "part": job.part,
             "attempt": job.attempt,
             "outcome": job.outcome,
             "path": job.timings.path if job.timings else None,

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from disagg_transfer.basics import Entity
-from disagg_transfer.controller.tasks import Assignment, Output, Task
+from disagg_transfer.controller.tasks import ENDED, Assignment, Chunk, Output, Task
 from disagg_transfer.limits import MIB
 from disagg_transfer.wire.common import Failure
 
@@ -22,6 +22,7 @@ KEPT_REQUESTS = 10_000
 KEPT_FOR_S = 600.0
 KEPT_BYTES = 64 * MIB
 KEPT_STEPS = 256  # of a request's history, and of its assignments
+_FURTHEST = ("running", "transferring", "ready", "queued", "blocked", "done", "skipped")
 _STEP_BYTES = 256  # about what one of those takes
 
 
@@ -35,10 +36,12 @@ class Request(Entity):
     max_attempts: int
     deadline: float
     charged_bytes: int
-    attempts: list[int]  # by role: runs begun
+    attempts: list[int]  # by role: runs begun, or the most of any part
     history: list[tuple[str, str, float]]  # a role or none, a state, and since when
-    outputs: list[Output | None]  # by role, and last the client's
-    tasks: list[Task] = []
+    input: Output
+    tasks: list[list[Task]] = []  # by role: one, or one for each part
+    result: Chunk | None = None  # while it is being collected
+    last_states: list[str] | None = None  # by role, once it is over, unless all were done
     assignments: list[Assignment] = []
     held_input: Held | None = None
     held_result: Held | None = None
@@ -49,12 +52,20 @@ class Request(Entity):
 
     @property
     def pending(self) -> bool:
-        return not (self.outcome or (self.outputs[-1] and self.outputs[-1].closed))
+        return not (self.outcome or self.input.closed)
 
     @property
     def current(self) -> Task:
-        """The first task that is not done, or else the last."""
-        return next((task for task in self.tasks if task.state != "done"), self.tasks[-1])
+        """The first task that has not ended, or else the one whose result is being collected."""
+        if self.result and self.result.output.task:
+            return self.result.output.task
+        return next(
+            (task for tasks in self.tasks for task in tasks if task.state not in ENDED), self.tasks[-1][0]
+        )
+
+    def role_states(self) -> list[str]:
+        """For a role in parts, that of the unfinished part that has got furthest."""
+        return [min((task.state for task in tasks), key=_FURTHEST.index) for tasks in self.tasks]
 
 
 class Requests:

@@ -1,33 +1,35 @@
 """Moves tasks: into queues, onto workers and off them, and to the end of their request.
 
-Recovery is two rules, both in `_reset`. When an output that is still needed has no copy left, its task runs
-again. When a task runs again, so does every task that used its output, since handlers need not be
-deterministic. outcomes.py decides whether a task that has failed may run again.
+Recovery is two rules. When an output that is still needed has no copy left, its task runs again (`recover`).
+When a task runs again, so does every task that used its output, since handlers need not be deterministic
+(`_reset`). outcomes.py decides whether a task that has failed may run again.
 """
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from disagg_transfer.basics import Clock
 from disagg_transfer.canary.seal import chained
+from disagg_transfer.config.graph import CLIENT, Graph
+from disagg_transfer.controller import copies, routing
 from disagg_transfer.controller.advance_grants import AdvanceGrants
 from disagg_transfer.controller.buffer import Buffer
-from disagg_transfer.controller.graph import CLIENT, Graph
 from disagg_transfer.controller.placement import UNREAD_BYTES, Placement
 from disagg_transfer.controller.requests import KEPT_STEPS, Request, Requests
-from disagg_transfer.controller.tasks import HAS_INPUTS, MOVES, Assignment, Output, Task, TaskState
+from disagg_transfer.controller.tasks import MOVES, Assignment, Chunk, Output, Task, TaskState
 from disagg_transfer.controller.workers import Outbox, Worker
 from disagg_transfer.logs import about
 from disagg_transfer.wire import client as to_client
 from disagg_transfer.wire import worker as wire
-from disagg_transfer.wire.common import Failure, Parcel
+from disagg_transfer.wire.common import Failure, Parcel, Portion
 
 log = logging.getLogger(__name__)
 
 _REVIEW_AFTER_S = 0.005
+_GUARDS_BYTES = 1024  # at most, between two inputs in one slot
 
 
 class Scheduler:
@@ -45,73 +47,84 @@ class Scheduler:
         self._graph, self._requests, self._placements, self._buffer = graph, requests, placements, buffer
         self._grants, self._clock, self._ids, self._outbox = grants, clock, ids, outbox
         self.review_at = math.inf  # set while tasks wait, for shedding and recalls
+        self._to_all = [
+            {each: Portion(each) for each in followers or [CLIENT]} for followers in graph.followers
+        ]
 
-    def advance(self, request: Request, *, first: bool = False) -> None:
-        """Queues each task whose sources are done."""
-        outputs = request.outputs
+    def advance(self, request: Request, roles: Iterable[int]) -> None:
+        """Queues or skips the blocked tasks of those roles, if their sources have ended."""
         if request.client and request in request.client.suspended:
             return
-        for task in request.tasks:
-            if task.state == "blocked" and not request.outcome:
-                for source in task.role.sources:
-                    if not ((output := outputs[source]) and output.closed):
+        for index in roles:
+            role = self._graph.roles[index]
+            if request.outcome or request.result or (given := routing.given_to(request, role)) is None:
+                continue
+            tasks = request.tasks[index]
+            if tasks[0].state == "blocked" and tasks[0].part is None:
+                if (role.when or not given) and routing.is_skipped(role, given):
+                    self._skip(tasks[0], given)
+                    continue
+                for _, portion in given:
+                    if portion.parts:
+                        tasks = self._spread(tasks[0], given)
                         break
-                else:
-                    self._enqueue(task, first)
+            for task in tasks:
+                if task.state == "blocked" and not request.outcome:
+                    self._enqueue(task, given)
+
+    def recover(self, request: Request) -> None:
+        while lost := next(
+            (task for tasks in request.tasks[::-1] for task in tasks if _is_missed(task)), None
+        ):
+            self._reset(lost)
+        self.advance(request, range(len(request.tasks)))
 
     def run_again(self, task: Task, worker: Worker | None = None) -> None:
         """On `worker`, if one is given and the task's inputs are still there."""
+        inputs = task.inputs
         self._reset(task)
-        if worker and all(task.request.outputs[source] for source in task.role.sources):
-            task.queued_at = self._clock.now
+        if worker and all(chunk.parcel for chunk in inputs):
+            task.inputs, task.queued_at = inputs, self._clock.now
             self._move(task, "queued")
             self.assign(task, worker)
-        self.advance(task.request, first=True)
+        self.recover(task.request)
 
     def start_over(self, request: Request) -> None:
-        for index in self._graph.followers[CLIENT]:
-            self._reset(request.tasks[index])
-        self.advance(request, first=True)
-
-    def lose_copy(self, request: Request, index: int) -> bool:
-        """Whether a task had yet to get that role's output, so that the role runs again."""
-        self.drop_copy(request.outputs[index])
-        followers = [request.tasks[each] for each in self._graph.followers[index]]
-        if followers and all(follower.state in HAS_INPUTS for follower in followers):
-            return False
-        self.run_again(request.tasks[index])
-        return True
-
-    def drop_copy(self, output: Output | None) -> None:
-        if output:
-            if holder := output.holder:
-                for chunk in output.chunks:
-                    if holder.staged.pop(chunk.ticket, None) and holder.gone_at is None:
-                        self._outbox.append((holder.peer, wire.Drop(chunk.ticket)))
-            output.chunks, output.holder, output.suspect = [], None, None
+        self._buffer.forget_result(request)
+        request.result = None
+        for index in range(len(request.tasks)):
+            self._reset_role(request, index)
+        self.advance(request, self._graph.followers[CLIENT])
 
     def finish(self, request: Request, failure: Failure | None) -> None:
         """Ends a request, and answers its client."""
         if failure:
-            request.failure = failure
+            request.failure, request.last_states = failure, request.last_states or request.role_states()
             request.outcome = failure.error if failure.error in ("timed_out", "cancelled") else "failed"
             if failure.error != "cancelled":
                 cause = replace(failure, traceback="").to_error()  # the worker has logged the traceback
                 log.warning("%s: %s", request.outcome, cause, extra=about(request.id))
-            for task in request.tasks:
-                self._withdraw(task)
         else:
             request.outcome = "done"
         self._answer(request)
-        for output in request.outputs:
-            if output and output.holder:
-                self.drop_copy(output)
+        for tasks in request.tasks:
+            for task in tasks:
+                if task.state != "done":
+                    request.last_states = request.last_states or request.role_states()
+                    self._withdraw(task)
+                elif output := task.output:
+                    for chunk in output.chunks:
+                        if chunk.staged:
+                            copies.drop(chunk, self._outbox)
+                    output.chunks, task.output = [], None  # or the cycles would wait for a collection
         if request.held_input:
             self._buffer.free(request.held_input)
-        self._buffer.forget_result(request)
+        if request.held_result or self._buffer.awaiting_room:
+            self._buffer.forget_result(request)
         self._buffer.input_bytes -= request.charged_bytes
         request.history.append(("", request.outcome, self._clock.now))
-        request.tasks, request.outputs, request.params, request.held_input = [], [], b"", None
+        request.tasks, request.input.chunks, request.params = [], [], b""
+        request.held_input = request.result = None
         self._requests.retire(request)
 
     def dispatch(self, placement: Placement) -> None:
@@ -122,32 +135,32 @@ class Scheduler:
         """The task must be out of its queue."""
         request, now, placement = task.request, self._clock.now, self._placements[task.role.index]
         behind = len(worker.jobs) + worker.report.stale_jobs >= worker.registration.concurrency
-        attempt = request.attempts[task.role.index] + 1
         job = task.assignment = Assignment(
-            next(self._ids), worker, task, attempt, task.queued_at, now, behind
+            next(self._ids), worker, task, task.part, task.attempts + 1, task.queued_at, now, behind
         )
         worker.jobs[job.id], placement.unstarted[job], worker.isolating = job, None, task.group_limit == 1
         request.assignments.append(job)
         del request.assignments[:-KEPT_STEPS]
-        inputs: list[wire.Input] = []
+        timeout_s, parts = request.deadline - now, len(request.tasks[task.role.index])
         assign = wire.Assign(
-            job.id, request.token, request.id, attempt, inputs, request.deadline - now, request.params
+            job.id, request.token, request.id, job.attempt, [], timeout_s, request.params, task.part, parts
         )
         self._outbox.append((worker.peer, assign))
         job.unread_bytes = len(request.params)
-        for source in task.role.sources:
-            output = request.outputs[source]
-            assert output and output.chunks
-            # From the outputs as they stand, so that a seal from a replaced attempt fails the check.
-            previous = 0 if source == CLIENT else self._chain(request, source)
-            for sequence, chunk in enumerate(output.chunks):
-                job.input_bytes += chunk.size
-                offer = 0
-                if chunk.data is not None:
-                    job.unread_bytes += chunk.size
-                elif output.holder:
-                    offer = self._grants.hand_out(chunk, output.holder, worker)
-                inputs.append(wire.Input(source + 1, previous, chunk, sequence, offer))
+        for chunk in task.inputs:
+            parcel, source, maker = chunk.parcel, chunk.output.task, chunk.output.maker
+            assert parcel
+            input = wire.Input(0, 0, parcel, chunk.sequence)
+            if source:
+                input.maker, input.listed = source.role.index + 1, source.part is not None
+                # A chunk of a replaced attempt counts as none, so what was made from one fails the check.
+                for used in source.inputs:
+                    input.previous = chained(input.previous, used.digest)
+            job.input_bytes += parcel.size
+            job.unread_bytes += _GUARDS_BYTES if chunk.staged else parcel.size
+            if chunk.staged and maker:
+                input.offer = self._grants.hand_out(parcel, maker, worker)
+            assign.inputs.append(input)
         worker.input_bytes += job.input_bytes
         worker.unread_bytes += job.unread_bytes
         self._move(task, "transferring")
@@ -167,8 +180,10 @@ class Scheduler:
         job.arrived_at, job.path = self._clock.now, message.path
         if (task := job.task) and task.state == "transferring":
             self._move(task, "ready", shown=len(worker.jobs) > 1)
-            for source in task.role.sources:
-                self._on_delivered(task.request, source, job)
+            for chunk in task.inputs:
+                if chunk.staged and chunk.output.maker and job.path in wire.PUSHED:
+                    self._grants.on_pushed(chunk.output.maker, worker)
+                copies.release(task.request, chunk, self._outbox)
 
     def on_started(self, worker: Worker, message: wire.Started | wire.Done) -> None:
         job = worker.jobs.get(message.job)
@@ -179,7 +194,7 @@ class Scheduler:
         worker.unread_bytes, job.unread_bytes = worker.unread_bytes - job.unread_bytes, 0
         if task := job.task:
             del placement.unstarted[job]
-            task.request.attempts[task.role.index] += 1
+            task.count_attempt(job.attempt)
             self._move(task, "running")
         if was_throttled:
             placement.rank(worker)
@@ -192,32 +207,28 @@ class Scheduler:
             event = to_client.Event(request.token, worker.role.name, job.attempt, message.value)
             self._outbox.append((request.client.peer, event))
 
-    def complete(self, task: Task, worker: Worker, chunks: list[Parcel]) -> None:
+    def complete(self, task: Task, worker: Worker, done: wire.Done) -> None:
         """Its assignment must have been closed."""
-        request, followers = task.request, self._graph.followers
+        request, index = task.request, task.role.index
         self._move(task, "done")
         task.avoid, task.group_limit = (), 0
-        output = request.outputs[task.role.index] = Output(chunks, maker=worker)
-        for chunk in chunks:
-            if chunk.seal:
-                output.digest = chained(output.digest, chunk.seal.digest)
-            if chunk.data is None:
-                chunk.origin, output.holder, output.staged = worker.registration.origin, worker, True
-                worker.staged[chunk.ticket] = request
-        for source in task.role.sources:
-            for follower in followers[source]:
-                if request.tasks[follower].state != "done":
-                    break
-            else:
-                self.drop_copy(None if source == CLIENT else request.outputs[source])
-        if followers[task.role.index]:
-            self.advance(request)
-        elif chunks[-1].data is not None:
-            self.finish(request, None)
-        elif failure := self._buffer.too_large("a result", chunks[-1].size):
-            self.finish(request, failure)
-        else:
-            self._buffer.collect(request)
+        portions = (
+            self._to_all[index] if done.portions is None else {each.follower: each for each in done.portions}
+        )
+        output = task.output = Output(task, [], portions, worker)
+        for sequence, parcel in enumerate(done.chunks):
+            chunk = Chunk(
+                output, sequence, parcel, parcel.seal.digest if parcel.seal else 0, parcel.data is None
+            )
+            output.chunks.append(chunk)
+            if chunk.staged:
+                parcel.origin, worker.staged[parcel.ticket] = worker.registration.origin, chunk
+        if CLIENT in portions:
+            self._conclude(task, output.chunks[0])
+            return
+        for chunk in task.inputs:
+            copies.release(request, chunk, self._outbox)
+        self.advance(request, self._graph.followers[index])
 
     def close(self, job: Assignment, outcome: str) -> Task | None:
         """Takes a job off its worker's books, and returns the task if that still wants it."""
@@ -242,18 +253,75 @@ class Scheduler:
             self.finish(task.request, replace(failure, role=role))
         return bool(workers)
 
-    def _enqueue(self, task: Task, first: bool) -> None:
-        placement, task.queued_at, task.input_bytes = self._placements[task.role.index], self._clock.now, 0
+    def _conclude(self, task: Task, result: Chunk) -> None:
+        request, request.result = task.request, result
+        assert result.parcel
+        if self._graph.followers[task.role.index]:
+            for placement, state in zip(self._placements, request.role_states(), strict=True):
+                placement.ran_in_a_row *= state == "done"
+        if not result.staged:
+            self.finish(request, None)
+        elif failure := self._buffer.too_large("a result", result.parcel.size):
+            self.finish(request, failure)
+        else:  # nothing else is needed now, since a result that is lost starts the request over
+            for other in (other for tasks in request.tasks for other in tasks if other is not task):
+                if other.state not in ("blocked", "done", "skipped"):
+                    self._withdraw(other)
+                    self._move(other, "blocked", shown=False)
+                for chunk in other.output.chunks if other.output else ():
+                    copies.drop(chunk, self._outbox)
+            self._buffer.collect(request)
+
+    def _skip(self, task: Task, given: routing.Given) -> None:
+        request, followers = task.request, self._graph.followers[task.role.index]
+        self._move(task, "skipped")
+        self._placements[task.role.index].ran_in_a_row = 0
+        task.inputs = [
+            chunk for output, each in given for chunk in output.chunks[each.first :][: each.parts or 1]
+        ]
+        for chunk in task.inputs:
+            copies.release(request, chunk, self._outbox)
+        if followers:
+            self.advance(request, followers)
+        else:
+            self.finish(
+                request,
+                Failure("failed", routing.why_skipped(request, self._graph), "invalid", task.role.name),
+            )
+
+    def _spread(self, whole: Task, given: routing.Given) -> list[Task]:
+        request, role = whole.request, whole.role
+        spreads = [
+            (output.task.role.name, portion.parts)
+            for output, portion in given
+            if portion.parts and output.task
+        ]
+        if len(spreads) > 1:
+            reason = f"{spreads[0][0]} and {spreads[1][0]} both gave it a Spread, and only one source may"
+            self.finish(
+                request,
+                Failure("failed", f"role {role.name}: {reason}", "handler", role.name, "", "PayloadError"),
+            )
+            return []
+        parts = [
+            Task(request, role, part, whole.attempts, charges=whole.charges) for part in range(spreads[0][1])
+        ]
+        request.tasks[role.index] = parts
+        return parts
+
+    def _enqueue(self, task: Task, given: routing.Given) -> None:
+        placement, task.queued_at, size = self._placements[task.role.index], self._clock.now, 0
         self._move(task, "queued")
-        for source in task.role.sources:
-            if (output := task.request.outputs[source]) and output.staged:
-                sizes = (chunk.size for chunk in output.chunks if chunk.data is None)
-                task.input_bytes = max(task.input_bytes, *sizes)
-        if task.input_bytes and self.refuse_if_too_large(task):
+        task.inputs = []
+        for output, portion in given:
+            chunk = output.chunks[portion.first + (task.part or 0) if portion.parts else portion.first]
+            task.inputs.append(chunk)
+            if chunk.staged and chunk.parcel:
+                size += chunk.parcel.size + (_GUARDS_BYTES if size else 0)
+        task.input_bytes = size
+        if size and self.refuse_if_too_large(task):
             return
-        placement.queue[task] = None
-        if first:
-            placement.queue.move_to_end(task, last=False)
+        placement.add(task)
         while pair := placement.next_pair():
             self.assign(*pair)
             if not placement.queue and not placement.lanes:
@@ -262,26 +330,29 @@ class Scheduler:
             self.review_at = task.queued_at + _REVIEW_AFTER_S
 
     def _reset(self, task: Task) -> None:
-        request, index, was = task.request, task.role.index, task.state
+        request, was, output, inputs = task.request, task.state, task.output, task.inputs
         if was == "blocked":
             return
         self._withdraw(task)
         self._move(task, "blocked", shown=False)
-        self.drop_copy(request.outputs[index])
-        request.outputs[index] = None
-        if not self._graph.followers[index]:
-            self._buffer.forget_result(request)
-        for follower in self._graph.followers[index]:
-            self._reset(request.tasks[follower])
-        for source in task.role.sources:
-            if (output := request.outputs[source]) and not output.chunks:
-                self._reset(request.tasks[source])
-            elif output and output.holder and was != "queued":
-                for chunk in output.chunks:
-                    if chunk.data is None:
-                        self._outbox.append(
-                            (output.holder.peer, wire.Keep(chunk.ticket, bool(output.suspect)))
-                        )
+        task.output, task.inputs = None, []
+        for chunk in output.chunks if output else ():
+            copies.drop(chunk, self._outbox)
+            chunk.digest = 0
+        for follower in self._graph.followers[task.role.index] if was in ("done", "skipped") else ():
+            self._reset_role(request, follower)
+        for chunk in inputs if was != "queued" else ():
+            copies.keep(chunk, self._outbox)
+
+    def _reset_role(self, request: Request, index: int) -> None:
+        tasks = request.tasks[index]
+        for task in tasks:
+            self._reset(task)
+        if tasks[0].part is not None:  # its source may spread otherwise next time
+            charges = max(task.charges for task in tasks)
+            request.tasks[index] = [
+                Task(request, tasks[0].role, None, request.attempts[index], charges=charges)
+            ]
 
     def _withdraw(self, task: Task) -> None:
         if job := task.assignment:
@@ -298,26 +369,6 @@ class Scheduler:
                 del self._placements[task.role.index].unstarted[job]
         return task
 
-    def _on_delivered(self, request: Request, source: int, job: Assignment) -> None:
-        output = request.outputs[source]
-        if not (output and output.holder):
-            return
-        if job.path in wire.PUSHED:
-            self._grants.on_pushed(output.holder, job.worker)
-        if all(request.tasks[follower].state in HAS_INPUTS for follower in self._graph.followers[source]):
-            peer = output.holder.peer
-            self._outbox += [
-                (peer, wire.Delivered(each.ticket)) for each in output.chunks if each.data is None
-            ]
-
-    def _chain(self, request: Request, index: int) -> int:
-        digest = 0
-        for source in self._graph.roles[index].sources:
-            output = request.outputs[source]
-            assert output
-            digest = chained(digest, output.digest)
-        return digest
-
     def _answer(self, request: Request) -> None:
         client, request.client = request.client, None
         if client is None:
@@ -328,9 +379,9 @@ class Scheduler:
         if request.failure:
             self._outbox.append((client.peer, to_client.Failed(request.token, request.failure)))
             return
-        output = request.outputs[len(request.tasks) - 1]
-        assert output and output.maker
-        payload, held, request.held_result = output.chunks[-1], request.held_result, None
+        chunk, held, request.held_result = request.result, request.held_result, None
+        assert chunk and chunk.parcel and chunk.output.maker
+        payload = chunk.parcel
         if held:
             if unfetched := client.results.get(request.token):
                 self._buffer.free(unfetched)
@@ -338,11 +389,11 @@ class Scheduler:
                 held,
                 Parcel(payload.size, payload.seal, ticket=held.ticket),
             )
-        result = to_client.Result(request.token, payload, output.maker.name)
-        if max(request.attempts) > 1:
-            result.attempts = {
-                role: n for role, n in zip(self._graph.names, request.attempts, strict=True) if n > 1
-            }
+        result = to_client.Result(request.token, payload, chunk.output.maker.name)
+        for (task, *_), count in zip(request.tasks, request.attempts, strict=True):
+            # One that has been skipped since it ran counts as having run again, so that its events are void.
+            if (count := count + (count and task.state == "skipped")) > 1:
+                result.attempts[task.role.name] = count
         self._outbox.append((client.peer, result))
 
     def _move(self, task: Task, state: TaskState, shown: bool = True) -> None:
@@ -352,7 +403,15 @@ class Scheduler:
                 f"a task of {task.request.id!r} cannot go from {task.state} to {state}: {history}"
             )
         task.state = state
+        if task.part is not None:  # the role's history is that of its first part, until the last is done
+            parts = reversed(task.request.tasks[task.role.index])
+            shown &= all(part.state == "done" for part in parts) if state == "done" else not task.part
         if shown:
             history.append((task.role.name, state, self._clock.now))
             if len(history) > KEPT_STEPS:
                 del history[1]
+
+
+def _is_missed(task: Task) -> bool:
+    chunks = task.output.chunks if task.output else ()
+    return any(not chunk.parcel and copies.is_needed(task.request, chunk) for chunk in chunks)

@@ -5,54 +5,73 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal
 
 from disagg_transfer.basics import Entity
-from disagg_transfer.controller.graph import Role
-from disagg_transfer.wire.common import Parcel, Timings
+from disagg_transfer.config.graph import Role
+from disagg_transfer.wire.common import Parcel, Portion, Timings
 
 if TYPE_CHECKING:
     from disagg_transfer.controller.requests import Request
     from disagg_transfer.controller.workers import Worker
 
-TaskState = Literal["blocked", "queued", "transferring", "ready", "running", "done"]
+TaskState = Literal["blocked", "queued", "transferring", "ready", "running", "done", "skipped"]
 
-# A task is blocked until its sources are done, and ready while it waits at a worker that has its inputs.
+# A task is blocked until its sources have ended, and ready while it waits at a worker that has its inputs.
 # To run again, it goes back to blocked.
 MOVES: dict[TaskState, set[TaskState]] = {
-    "blocked": {"queued"},
+    "blocked": {"queued", "skipped"},
     "queued": {"transferring", "blocked"},
     "transferring": {"ready", "running", "blocked"},
     "ready": {"running", "blocked"},
     "running": {"done", "blocked"},
     "done": {"blocked"},
+    "skipped": {"blocked"},
 }
-HAS_INPUTS = frozenset(("ready", "running", "done"))
+ENDED = frozenset(("done", "skipped"))
+NEEDS_NO_COPY = frozenset(("ready", "running", *ENDED))
 
 
 class Output(Entity):
     """What one attempt of a task made for its followers, or what the client submitted."""
 
-    chunks: list[Parcel]  # empty once no copy is left
-    closed: bool = True
-    digest: int = 0  # what its followers' seals are chained to
+    task: Task | None
+    chunks: list[Chunk]
+    portions: dict[int, Portion]  # by follower
     maker: Worker | None = None
-    holder: Worker | None = None  # who has the chunks that are not inline, unless the controller does
-    suspect: Worker | None = None  # found it corrupt, and is to blame if the holder's copy is intact
-    staged: bool = False  # not all of it was inline
+    closed: bool = True
+
+
+class Chunk(Entity):
+    output: Output
+    sequence: int
+    parcel: Parcel | None  # None once no copy is left
+    digest: int  # what its followers' seals are chained to
+    staged: bool  # it is not inline, so its maker or the controller's buffer holds it
+    delivered: bool = False  # its maker may evict it
+    suspect: Worker | None = None  # found it corrupt, and is to blame if its maker's copy is intact
 
 
 class Task(Entity):
-    """One request at one role."""
+    """One request, or one part of it, at one role."""
 
     request: Request
     role: Role
+    part: int | None = None
+    attempts: int = 0  # runs begun
     state: TaskState = "blocked"
+    inputs: list[Chunk] = []  # unless it is blocked
+    output: Output | None = None
     queued_at: float = 0.0
     assignment: Assignment | None = None
     charges: int = 0  # failures that count towards max_attempts
     # What narrows its choice of workers:
-    input_bytes: int = 0  # of its largest chunk that needs a slot
+    input_bytes: int = 0  # of the chunks that need a slot
     output_bytes: int = 0  # once a worker has been too small for its output
     avoid: tuple[Worker, ...] = ()
     group_limit: int = 0  # after a crash: how many suspects may share a worker. At 1 it runs alone
+
+    def count_attempt(self, attempt: int) -> None:
+        self.attempts = attempt
+        if attempt > self.request.attempts[self.role.index]:
+            self.request.attempts[self.role.index] = attempt
 
 
 class Assignment(Entity):
@@ -61,6 +80,7 @@ class Assignment(Entity):
     id: int
     worker: Worker
     task: Task | None  # None once the task no longer wants it
+    part: int | None
     attempt: int
     queued_at: float
     assigned_at: float

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 from disagg_transfer.addresses import is_loopback
 from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.config import Config
-from disagg_transfer.controller.graph import Graph, Role
+from disagg_transfer.config.graph import Graph, Role
 from disagg_transfer.controller.requests import Request
-from disagg_transfer.controller.tasks import Assignment
+from disagg_transfer.controller.tasks import Assignment, Chunk
 from disagg_transfer.wire import worker as wire
 from disagg_transfer.wire.common import Message, Ping, Refused, Stranger, version_mismatch
 from disagg_transfer.wire.downloads import Downloads
@@ -33,7 +33,7 @@ class Worker(Entity):
     downloads: Downloads[Request]
     report: wire.Report
     jobs: dict[int, Assignment] = {}
-    staged: dict[bytes, Request] = {}  # whose chunks it holds, by ticket
+    staged: dict[bytes, Chunk] = {}  # by ticket
     jobs_done: int = 0
     silent_s: float = 0.0
     gone_at: float | None = None
@@ -47,6 +47,7 @@ class Worker(Entity):
     held_flushes: list[wire.FlushRunners] = []  # for calls.py
     lookahead: int = 0  # for lookahead.py, as is the next
     free_since: float = math.inf
+    starved: tuple[int, float] = 0, 0.0  # for stalls.py: which job, and since when
     # For health.py:
     strikes: list[float] = []
     failures: int = 0  # in a row

@@ -34,7 +34,7 @@ from disagg_transfer.daemon.transfer.advance_grants import AdvanceGrants
 from disagg_transfer.daemon.transfer.borrowing import Borrowing, Lender
 from disagg_transfer.daemon.transfer.data_ports import DataPorts
 from disagg_transfer.daemon.transfer.grants import Grants, OpenGrant
-from disagg_transfer.daemon.transfer.inbound import Arrival, Copying, Inbound
+from disagg_transfer.daemon.transfer.inbound import Arrival, Copying, Group, Inbound
 from disagg_transfer.daemon.transfer.lending import Lending
 from disagg_transfer.daemon.transfer.outputs import Outputs
 from disagg_transfer.daemon.transfer.pushes import Push, Pushes
@@ -75,7 +75,7 @@ class DaemonCore:
             Outbox(source),
             worker.Counters(),
         )
-        self._reported: tuple[str, int, bool] | None = None
+        self._reported: tuple[object, ...] | None = None
         self._controller_silent_s, self._worker_timeout_s = 0.0, me.config.controller.worker_timeout_s
 
         in_place_bytes = me.in_place_bytes if role.pool_device == "cpu" else 0  # a GPU's reads are slow
@@ -83,7 +83,7 @@ class DaemonCore:
         self.checks = checks = Checks(name, canary, segments, counters, clock, outbox)
         self.chunks = chunks = Chunks(outbox)
         self.leases = leases = Leases(role.receive_pool_bytes, segments, clock, outbox.ids)
-        self.overflow = overflow = Overflow(role, segments, checks, counters, outbox)
+        self.overflow = overflow = Overflow(role, chunks, segments, checks, counters, outbox)
         both = overflow, segments, checks, counters, clock, outbox
         self.send_pool = send = Pool(name, "send_pool", me.send_segment, role.send_pool_bytes, chunks, *both)
         self.receive_pool = receive = Pool(
@@ -117,7 +117,7 @@ class DaemonCore:
         self.deliveries = deliveries = Deliveries(me, ranks, drain, inbound, leases, segments, clock, outbox)
 
         self._on_event: dict[tuple[Happening, type], Callable[[Any, Any], None]] = {
-            ("reserved", Arrival): inbound.on_reserved,
+            ("reserved", Group): inbound.on_reserved,
             ("reserved", JobRecord): slots.on_output_reserved,
             ("reserved", Reservation): slots.on_reserved,
             ("cleared", Clearing): send.on_cleared,
@@ -147,6 +147,7 @@ class DaemonCore:
         self._from_controller: dict[type, Callable[[Any], None]] = {
             worker.Registered: self._on_registered,
             worker.Assign: jobs.on_assign,
+            worker.Spill: slots.on_spill,
             worker.Recall: jobs.on_recall,
             worker.Abort: jobs.on_abort,
             worker.Delivered: outputs.on_delivered,
@@ -348,9 +349,19 @@ class DaemonCore:
             lent_bytes=self.lending.lent_bytes,
         )
         pids = [rank.pid for rank in sorted(self.ranks.by_link.values(), key=lambda rank: rank.number)]
-        state, stale_jobs, attended = self._reported = self.state, self.jobs.stale_count, self.ranks.ready
+        waiters = (*self.overflow.outputs_waiting, *self.send_pool.line)
+        starved = [waiter.owner for waiter in waiters if isinstance(waiter.owner, JobRecord)]
+        self._reported = self._news()
         return worker.Report(
-            state, stale_jobs, pids, usage, self.counters, attended, list(self.drain.given_up)
+            state=self.state,
+            stale_jobs=self.jobs.stale_count,
+            runner_pids=pids,
+            usage=usage,
+            counters=self.counters,
+            attended=self.ranks.ready,
+            given_up=list(self.drain.given_up),
+            starved_jobs=[job.id for job in starved],
+            may_spill=bool(starved) and self.send_pool.may_spill(starved[0].waiter),
         )
 
     def route(self, event: Event) -> None:
@@ -373,9 +384,14 @@ class DaemonCore:
         if outbox.registered:
             if self.grants.has_been_written and self.advance.idle_offsets:
                 self.advance.offer()
-            if self._reported != (self.state, self.jobs.stale_count, self.ranks.ready):
+            if self._reported != self._news():
                 # First, so that the controller does not assign again the jobs that are being handed back.
                 outbox.to_controller.insert(0, self.report())
+
+    def _news(self) -> tuple[object, ...]:
+        """What the controller must hear of at once."""
+        starved = self.send_pool.line or self.overflow.outputs_waiting
+        return self.state, self.jobs.stale_count, self.ranks.ready, next(iter(starved)) if starved else None
 
     def _on_chunk_changed(self, chunk: Chunk, _: None) -> None:
         self.pushes.on_changed(chunk)

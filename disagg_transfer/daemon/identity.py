@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from disagg_transfer.config import Config, RoleConfig
+from disagg_transfer.config.graph import Graph
 from disagg_transfer.limits import MIB
 from disagg_transfer.wire.common import Origin
 
@@ -18,6 +19,14 @@ class Identity:
     receive_segment: int
     network: str = ""
     in_place_bytes: int = MIB + MIB // 2  # less than this is hashed or copied sooner than a thread wakes
+
+    @property
+    def index(self) -> int:
+        return self.config.roles.index(self.role)
+
+    @property
+    def graph(self) -> Graph:
+        return Graph.of(self.config)
 
     @property
     def concurrency(self) -> int:

@@ -13,7 +13,7 @@ from disagg_transfer.daemon.jobs.sends import OpenSend
 from disagg_transfer.daemon.jobs.states import JobRecord
 from disagg_transfer.daemon.memory.slots import Slot, drop, hold, total_size
 from disagg_transfer.daemon.outbox import Event
-from disagg_transfer.daemon.transfer.inbound import Arrival
+from disagg_transfer.daemon.transfer.inbound import Arrival, Group
 from disagg_transfer.daemon.transfer.pushes import Push
 from disagg_transfer.logs import about
 
@@ -37,16 +37,18 @@ class PerturbingCore(DaemonCore):
 
     def route(self, event: Event) -> None:
         match event.what, event.about:
-            case "sealed", JobRecord(output_slots=[slot, *_], cancelled_at=None) as job:
-                self._flip(slot, "after_seal", job.assign.request_id)
+            case "sealed", JobRecord(unsealed=1, cancelled_at=None) as job if any(job.output_slots):
+                self._flip(next(filter(None, job.output_slots))[0], "after_seal", job.assign.request_id)
             case "sealed", OpenSend(slots=[slot, *_]) as send:
                 self._flip(slot, "after_seal", send.message.key)
             case "landed", Arrival(slots=[slot, *_], is_probe=False) as arrival:
                 self._flip(slot, "after_arrival", arrival.request_id)
+        unplaced = list(event.about.unplaced) if isinstance(event.about, Group) else []
         super().route(event)
         match event.what, event.about:
-            case "reserved", Arrival() as arrival if arrival.grant and "wrong_slot" in self.kinds:
-                self._misplace(arrival)
+            case "reserved", Group() if "wrong_slot" in self.kinds:
+                for arrival in unplaced:
+                    self._misplace(arrival)
             case "ports_open", Push() as push if not event.result and push.chunk is not self.outputs.sample:
                 write = self.outbox.commands[-1]
                 assert isinstance(write, Write)
@@ -60,7 +62,7 @@ class PerturbingCore(DaemonCore):
 
     def _misplace(self, arrival: Arrival) -> None:
         """The push goes to the granted slot, and another is taken for it."""
-        if other := self.receive_pool.reserve_now(arrival.input.payload.size):
+        if arrival.grant and (other := self.receive_pool.reserve_now(arrival.input.payload.size)):
             if self._strikes("wrong_slot", arrival.request_id):
                 other, arrival.slots[0] = arrival.slots[0], other
             drop([other])

@@ -9,7 +9,7 @@ import msgpack
 import msgspec
 
 from disagg_transfer.errors import ProtocolError
-from disagg_transfer.limits import KIB, MANIFEST_BYTES
+from disagg_transfer.limits import KIB, MANIFEST_BYTES, VALUE_COUNT
 from disagg_transfer.payload.counting import check_value_count
 
 Buffer: TypeAlias = bytes | bytearray | memoryview | mmap.mmap
@@ -80,12 +80,7 @@ def read_manifest(
 
     If `limited`, it raises PayloadError for more values than a pipeline accepts.
     """
-    if size < FOOTER.size:
-        raise damaged(f"{size} bytes cannot hold a footer")
-    manifest_size, _ = FOOTER.unpack(read(size - FOOTER.size, FOOTER.size))
-    data_size = size - FOOTER.size - manifest_size
-    if data_size < 0 or data_size % ALIGNMENT or manifest_size > MANIFEST_BYTES:
-        raise damaged(f"a manifest of {manifest_size} bytes does not fit a payload of {size}")
+    data_size, manifest_size = _sizes(read, size)
     manifest, stored = _decode(read(data_size, manifest_size), manifest_size, limited)
     if type(manifest) is not dict:
         raise damaged("the manifest is not a map")
@@ -100,6 +95,33 @@ def read_manifest(
     if total_size > data_size:  # else a small manifest could ask for any number of copies
         raise damaged("its values overlap")
     return manifest, stored, data_size
+
+
+def top_keys(payload: Buffer) -> set[str]:
+    """Without decoding any value."""
+    data_size, manifest_size = _sizes(lambda offset, size: payload[offset : offset + size], len(payload))
+    reader, keys = msgpack.Unpacker(max_buffer_size=manifest_size, max_array_len=0), set()
+    try:
+        reader.feed(payload[data_size : data_size + manifest_size])
+        if (count := reader.read_map_header()) > VALUE_COUNT // 2:
+            raise ValueError(f"it has {count} keys")
+        for _ in range(count):
+            keys.add(str(reader.unpack()))
+            reader.skip()
+    except (ValueError, msgpack.UnpackException) as error:
+        raise damaged(f"the manifest does not decode ({type(error).__name__}: {error})") from None
+    return keys
+
+
+def _sizes(read: Callable[[int, int], Buffer], size: int) -> tuple[int, int]:
+    """Of the data and of the manifest."""
+    if size < FOOTER.size:
+        raise damaged(f"{size} bytes cannot hold a footer")
+    manifest_size, _ = FOOTER.unpack(read(size - FOOTER.size, FOOTER.size))
+    data_size = size - FOOTER.size - manifest_size
+    if data_size < 0 or data_size % ALIGNMENT or manifest_size > MANIFEST_BYTES:
+        raise damaged(f"a manifest of {manifest_size} bytes does not fit a payload of {size}")
+    return data_size, manifest_size
 
 
 def value_ranges(

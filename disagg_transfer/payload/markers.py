@@ -1,5 +1,6 @@
-"""What a handler wraps around a tensor to send part of it."""
+"""What a handler wraps around a tensor to send part of it, or around its output to say who gets it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -27,3 +28,17 @@ class Shard:
     _: KW_ONLY
     start: int | None = None
     total: int | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Spread:
+    """Runs a follower once for each of these payloads. The roles after it get its outputs as a list."""
+
+    parts: Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Route:
+    """Gives each named follower its own payload, and the others nothing. "@client" ends the request."""
+
+    payloads: Mapping[str, Mapping[str, Any] | Spread]

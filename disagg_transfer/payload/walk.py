@@ -17,6 +17,7 @@ from disagg_transfer.payload.counting import (
 from disagg_transfer.payload.extra_state import refuse_extra_state
 from disagg_transfer.payload.format import BIG_INT, BYTES, STR, TUPLE
 from disagg_transfer.payload.markers import Shard
+from disagg_transfer.payload.merged import Merged
 from disagg_transfer.payload.selection import PageLists
 from disagg_transfer.payload.shards import HeldShard
 from disagg_transfer.payload.sources import Source, source_of, string_source, tensor_source
@@ -24,6 +25,7 @@ from disagg_transfer.payload.values import Values
 
 LONG_STRING_BYTES = KIB  # a longer one goes with the data, so that the manifest stays small
 
+_INPUTS = Values, Merged
 _TUPLE_MARK = Ext(TUPLE, b"")
 
 
@@ -97,7 +99,7 @@ class Walk:
         return source
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-        if type(mapping) is not dict and type(mapping) is not Values:
+        if type(mapping) is not dict and type(mapping) not in _INPUTS:
             refuse_extra_state(mapping)
         path = self._enter(2 * len(mapping))
         tree = {}
@@ -169,7 +171,7 @@ class Walk:
             return
         is_sequence = isinstance(value, (list, tuple))
         # Inputs hold no Shard, and looking would load them.
-        if not is_sequence and (type(value) is Values or not isinstance(value, Mapping)):
+        if not is_sequence and (type(value) in _INPUTS or not isinstance(value, Mapping)):
             return
         if id(value) in ancestors or len(self._path) >= NESTING_DEPTH:
             return

@@ -14,9 +14,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from disagg_transfer.config.graph import Graph
 from disagg_transfer.errors import DisaggError, Unreachable
 from disagg_transfer.runner.mappings import Leased, Mappings
 from disagg_transfer.runner.outlet import Outlet
+from disagg_transfer.runner.routing import Router
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import Decoder, Failure, Message, Refused
 from disagg_transfer.wire.unix import FrameReader
@@ -48,7 +50,7 @@ class Connection:
         self._reading = False
         self._calls = itertools.count(1)
         self._answers: dict[int, tuple[local.Answer, Leased | None] | None] = {}  # None while awaited
-        self._batches: deque[tuple[local.Batch, list[Leased]]] = deque()
+        self._batches: deque[tuple[local.Batch, list[list[Leased]]]] = deque()
         self._batches_taken = 0
         self.open_jobs: dict[int, bool] = {}  # whether each has been cancelled
         self.noticed_cancels: set[int] = set()
@@ -60,6 +62,9 @@ class Connection:
             raise Unreachable(self.farewell.reason)
         if not hasattr(self, "settings"):
             raise EOFError
+        self.graph = Graph(self.settings.roles)
+        self.role = self.graph.names[self.settings.role]
+        self.router = Router(self.graph, self.settings.role, self.settings.ranks)
 
     @property
     def pool_device(self) -> str:
@@ -71,7 +76,7 @@ class Connection:
             return "the daemon has gone"
         return self.farewell.reason or "the worker is drained"
 
-    def take(self, max_jobs: int, timeout_s: float | None) -> tuple[local.Batch, list[Leased]] | None:
+    def take(self, max_jobs: int, timeout_s: float | None) -> tuple[local.Batch, list[list[Leased]]] | None:
         """The next batch with its jobs' inputs, or None if there will be none."""
         # A loop may well drop a cancelled job without ending it, and must not lose its place for that.
         while self.noticed_cancels:
@@ -192,7 +197,9 @@ class Connection:
         mappings = self._mappings
         match message:
             case local.Batch():
-                self._batches.append((message, [mappings.leased(*offer.inputs) for offer in message.jobs]))
+                self._batches.append(
+                    (message, [list(map(mappings.leased, offer.inputs)) for offer in message.jobs])
+                )
                 for offer in message.jobs:
                     self.open_jobs[offer.job] = False
             case local.Answer() if message.call not in self._answers:

@@ -2,15 +2,17 @@
 
 import traceback
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any
 
+import msgspec
+
+from disagg_transfer.config.graph import Graph
 from disagg_transfer.errors import DisaggError, Overloaded, PayloadError, RequestCancelled, Unreachable
 from disagg_transfer.limits import ID_CHARACTERS, INLINE_BYTES
 from disagg_transfer.payload import (
     Packer,
-    Values,
     aligned,
     gpu,
     ordinary_zeros,
@@ -19,13 +21,18 @@ from disagg_transfer.payload import (
     unpack_value,
     view_as,
 )
+from disagg_transfer.payload.markers import Route, Spread
+from disagg_transfer.payload.paths import name_path
 from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import CANCELLED, Connection
-from disagg_transfer.runner.mappings import Leased, Parts
+from disagg_transfer.runner.inputs import Inputs
+from disagg_transfer.runner.mappings import Leased
 from disagg_transfer.runner.slot_view import SlotView
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import Failure, Message, sendable
 
+_NO_INPUTS = Inputs([], Graph([]), "cpu", 0, 1)  # for `__del__`, if mapping them fails
+_decode_pieces = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 _DROPPED = Failure("failed", "the runner dropped the job without calling finish or fail", kind="handler")
 
 
@@ -45,10 +52,9 @@ def failure_of(error: BaseException | str) -> Failure:
 class Job:
     """Made by `Runner.take`. Each must be ended once, with `finish` or `fail`."""
 
-    def __init__(self, connection: Connection, offer: local.JobOffer, inputs: Leased) -> None:
+    def __init__(self, connection: Connection, offer: local.JobOffer, inputs: list[Leased]) -> None:
         self._connection, self._id, self._params = connection, offer.job, offer.params
-        self._parts: Parts | None = None
-        self._values: Values | None = None
+        self._inputs, self._inline_bytes = _NO_INPUTS, INLINE_BYTES // offer.parts  # for all parts together
         self._take_follows = False  # then its end can share that message
         self._empties: list[tuple[Leased, SlotView]] = []
         self._ended = self._cancelled = False
@@ -59,16 +65,21 @@ class Job:
         self.deadline = offer.deadline
         self.rank = connection.rank
         self.ranks = connection.settings.ranks
-        self._parts = inputs.to_read()  # now, so that a fork finds them whether or not they have been read
-        self._open_s = 0.0
+        self.part = offer.part
+        self._inputs = Inputs(inputs, connection.graph, connection.settings.device, self.rank, self.ranks)
 
     def __repr__(self) -> str:
         return f"<Job of request {self.request_id!r}, attempt {self.attempt}>"
 
     @property
     def inputs(self) -> Mapping[str, Any]:
-        """The previous role's output, or what the client submitted. Values load on first access."""
-        return self._open_inputs()
+        """The keys of all its sources' payloads. Values load on first access."""
+        return self._inputs.merged()
+
+    @property
+    def sources(self) -> Mapping[str, Any]:
+        """The payload of each source that gave one, or a list of them if it ran in parts."""
+        return self._inputs.sources
 
     @cached_property
     def params(self) -> dict[str, Any]:
@@ -91,9 +102,17 @@ class Job:
         """Whether `finish` or `fail` has ended it."""
         return self._ended
 
-    def shard(self, key: str, dim: int, *, start: int | None = None, length: int | None = None) -> Any:
+    def shard(
+        self,
+        key: str,
+        dim: int,
+        *,
+        start: int | None = None,
+        length: int | None = None,
+        source: str | None = None,
+    ) -> Any:
         """This rank's part of an input, or of each tensor under it; by default as `tensor_split` cuts."""
-        return self._open_inputs().shard(key, dim, start=start, length=length)
+        return self._inputs.holder(key, source).shard(key, dim, start=start, length=length)
 
     def load_pages(
         self,
@@ -105,19 +124,22 @@ class Job:
         shard_dim: int | None = None,
         start: int | None = None,
         length: int | None = None,
+        source: str | None = None,
     ) -> None:
         """Copies an input into `pages` of a cache with the same structure; with `shard_dim`, a shard."""
-        inputs = self._open_inputs()
+        inputs = self._inputs.holder(key, source)
         inputs.load_pages(key, cache, pages, dim=dim, shard_dim=shard_dim, start=start, length=length)
 
     def release(self) -> None:
         """Gives the inputs up early. Their slot is free once no tensor that views it is left."""
-        self._parts = None
-        if self._values is not None:
-            self._values.close()
+        self._inputs.close()
 
     def emit(self, value: Any) -> None:
         """Sends the client an event. Only rank 0's count."""
+        if self.part is not None:
+            raise PayloadError(
+                f"role {self._connection.role} runs in parts here, so it cannot emit; return the value"
+            )
         if self._may_go_on() and self.rank == 0:
             self._connection.outlet.send(local.Emit(self._id, pack_value(value, "the emitted value")))
 
@@ -133,18 +155,18 @@ class Job:
         self._empties.append((slot, view))
         return view_as(view.data, shape, dtype)
 
-    def finish(self, output: Mapping[str, Any] | None = None) -> None:
+    def finish(self, output: Mapping[str, Any] | Route | Spread | None = None) -> None:
         """Hands on the output, which may be overwritten afterwards. Ranks above 0 need pass only Shards."""
         began, message, slots = perf_counter(), local.Finish(self._id), list[Leased]()
         if self._may_go_on():
             try:
-                message.output = self._stage(output, slots)
+                self._stage(output, message, slots)
             except (RequestCancelled, Unreachable):
                 self._cancelled = True
         if self._cancelled:
             self._end(local.Fail(self._id, CANCELLED))
             return
-        message.load_s = self._open_s + (0.0 if self._values is None else self._values.load_s)
+        message.load_s = self._inputs.load_s
         message.compute_s = max(began - self._began - message.load_s, 0.0)
         message.stage_s = perf_counter() - began
         self._end(message, can_wait=self._take_follows and not slots)
@@ -165,16 +187,6 @@ class Job:
         if not self._ended:
             self.release()
 
-    def _open_inputs(self) -> Values:
-        if self._values is None:
-            if self._parts is None:
-                raise DisaggError("these inputs are gone: their job has ended or released them")
-            began = perf_counter()
-            self._values = self._parts.values(self._connection.settings.device, self.rank, self.ranks)
-            self._parts = None
-            self._open_s = perf_counter() - began
-        return self._values
-
     def _is_unwanted(self) -> bool:
         connection = self._connection
         self._cancelled = self._cancelled or connection.over or connection.open_jobs.get(self._id, True)
@@ -188,15 +200,15 @@ class Job:
 
     def _reserve_empty(self, size: int) -> Leased | None:
         try:
-            return self._connection.call(lambda call: local.Reserve(call, size, self._id, wait=False))[1]
+            return self._connection.call(lambda call: local.Reserve(call, [size], self._id, wait=False))[1]
         except (RequestCancelled, Unreachable):
             self._cancelled = True
             return None
 
-    def _reserve_output(self, size: int, all_ranks: bool = False) -> Leased:
+    def _reserve_output(self, sizes: list[int], all_ranks: bool = False) -> Leased:
         try:
             _, slot = self._connection.call(
-                lambda call: local.Reserve(call, size, self._id, all_ranks=all_ranks)
+                lambda call: local.Reserve(call, sizes, self._id, all_ranks=all_ranks)
             )
         except (PayloadError, Overloaded) as refusal:
             self._no_room = str(refusal)
@@ -204,37 +216,59 @@ class Job:
         assert slot
         return slot
 
-    def _stage(self, values: Mapping[str, Any] | None, slots: list[Leased]) -> local.Output | None:
-        """Adds the slots that it writes to `slots`."""
-        if values is None and self.rank == 0:
+    def _stage(self, output: Any, message: local.Finish, slots: list[Leased]) -> None:
+        """Fills in the message, and adds the slots that it writes to `slots`."""
+        if output is None and self.rank == 0:
             raise PayloadError("the output must be a dict, and is None; is a `return` missing?")
-        empties, ranges = [], []
-        for slot, view in self._empties:
+        payloads, message.portions = self._connection.router.split(output, self.part)
+        empties, ranges, packers, has_shards = [], [], {}, False
+        for slot, view in self._empties if len(payloads) == 1 else ():  # one payload could spoil another's
             if view.writes_through:
                 empties.append(slot)
                 ranges.append((view.address, len(view.data)))
-        packer = Packer(values, empties=ranges, shards_only=self.rank > 0)
-        if packer.pieces and self.ranks > 1:
-            return self._stage_with_other_ranks(packer, slots)
-        if self.rank > 0:
-            return None
-        size, checksum = packer.lay_out(), self._connection.settings.checksum
-        if staging.is_inline(packer, size):
-            return staging.inline_output(packer, self._id, checksum)
-        slot = self._reserve_output(size)
-        slots += [*(empties[index] for index in packer.adopted), slot]
-        return staging.slot_output(packer, self._id, checksum, slots)
+        for name, values in payloads.items():
+            naming = partial(name_path, root=name)
+            packers[name] = packer = Packer(
+                values, empties=ranges, shards_only=self.rank > 0, name_path=naming
+            )
+            has_shards |= bool(packer.pieces)
+        if has_shards and self.ranks > 1:
+            self._stage_with_other_ranks(packers, message, slots)
+        elif self.rank == 0:
+            checksum, room, large = self._connection.settings.checksum, self._inline_bytes, {}
+            for index, packer in enumerate(packers.values()):
+                if (size := packer.lay_out()) <= room and not packer.adopted:
+                    message.outputs.append(staging.inline_output(packer, self._id + index, checksum))
+                    room -= size
+                else:
+                    large[index] = packer, size
+            if large:
+                slot = self._reserve_output([size for _, size in large.values()])
+                slots += [*(empties[index] for packer, _ in large.values() for index in packer.adopted), slot]
+            for place, (index, (packer, _)) in enumerate(large.items()):
+                message.outputs.insert(
+                    index, staging.slot_output(packer, self._id + index, checksum, slots, place)
+                )
 
-    def _stage_with_other_ranks(self, packer: Packer, slots: list[Leased]) -> local.Output | None:
-        connection = self._connection
-        answer, _ = connection.call(lambda call: local.Pieces(call, self._id, packer.pieces))
+    def _stage_with_other_ranks(
+        self, packers: dict[str, Packer], message: local.Finish, slots: list[Leased]
+    ) -> None:
+        own = msgspec.msgpack.encode({name: packer.pieces for name, packer in packers.items()})
+        answer, _ = self._connection.call(lambda call: local.Pieces(call, self._id, own))
         try:
-            if not answer.pieces[0]:
-                raise PayloadError(f"rank {self.rank} returned Shards, and rank 0 did not")
-            size = packer.lay_out(answer.pieces, self.rank)
-            slot = self._reserve_output(size, all_ranks=True)
-            slots.append(slot)
-            output = staging.slot_output(packer, self._id, None, slots)
+            by_rank = [_decode_pieces(pieces) if pieces else {} for pieces in answer.pieces]
+            for rank, pieces in enumerate(by_rank):
+                if name := next((name for name in pieces if pieces[name] and not by_rank[0].get(name)), None):
+                    raise PayloadError(f"{name}: rank {rank} returned Shards, and rank 0 did not")
+            written = {place: name for place, name in enumerate(by_rank[0]) if name in packers}
+            sizes = [
+                packers[name].lay_out([pieces.get(name, b"") for pieces in by_rank], self.rank)
+                for name in written.values()
+            ]
+            slots.append(self._reserve_output(sizes, all_ranks=True))
+            for place, name in written.items():
+                output = staging.slot_output(packers[name], self._id + place, None, slots, place)
+                message.outputs += [output] * (self.rank == 0)
         except (RequestCancelled, Unreachable):
             raise
         except BaseException as error:
@@ -242,7 +276,6 @@ class Job:
             self.fail(error, retry=isinstance(error, Overloaded))
             self._cancelled = True
             raise
-        return output if self.rank == 0 else None
 
     def _end(self, message: Message, can_wait: bool = False) -> None:
         self._ended = True

@@ -47,10 +47,9 @@ class Leased:
                     pinned_parts.append(mapping.shared(extent, hold))
         return Parts(parts, pinned_parts if len(pinned_parts) == len(parts) else None)
 
-    def to_write(self) -> Any:
-        """The slot, as a memoryview or a uint8 tensor."""
-        (mapping,), (extent,) = self.segments, self.lease.extents
-        return mapping.shared(extent, self.hold)
+    def to_write(self, place: int) -> Any:
+        """One of the slots, as a memoryview or a uint8 tensor."""
+        return self.segments[place].shared(self.lease.extents[place], self.hold)
 
     def to_hand_out(self) -> SlotView:
         """The slot, for a handler to write."""

@@ -12,7 +12,7 @@ from typing import Any, Self
 from disagg_transfer.arguments import checked_count, checked_id, checked_timeout
 from disagg_transfer.config import values
 from disagg_transfer.errors import ConfigError, Unreachable
-from disagg_transfer.limits import LOOKAHEAD_JOBS, PREFETCHED_JOBS
+from disagg_transfer.limits import INLINE_BYTES, LOOKAHEAD_JOBS, PREFETCHED_JOBS
 from disagg_transfer.payload import Packer
 from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import Connection
@@ -112,11 +112,11 @@ class Runner:
 
         packer, stamp, checksum = Packer(payload), secrets.randbits(62), connection.settings.checksum
         size = packer.lay_out()
-        if staging.is_inline(packer, size):
+        if size <= INLINE_BYTES:
             output = staging.inline_output(packer, stamp, checksum)
         else:
             _, slot = connection.call(
-                lambda call: local.Reserve(call, size, timeout_s=time_left_s()), time_left_s()
+                lambda call: local.Reserve(call, [size], timeout_s=time_left_s()), time_left_s()
             )
             assert slot
             output = staging.slot_output(packer, stamp, checksum, [slot])

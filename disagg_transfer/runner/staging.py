@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from disagg_transfer.canary.checksums import inline_checksum, is_sampled, sampled_checksum
-from disagg_transfer.limits import INLINE_BYTES
 from disagg_transfer.payload import Packer
 from disagg_transfer.pool.segment import Span
 from disagg_transfer.runner import shares
@@ -11,23 +10,21 @@ from disagg_transfer.runner.mappings import Leased
 from disagg_transfer.wire.local import Output
 
 
-def is_inline(packer: Packer, size: int) -> bool:
-    return size <= INLINE_BYTES and not packer.adopted
-
-
 def inline_output(packer: Packer, stamp: int, checksum: str | None) -> Output:
     data = bytes(packer.to_bytes(stamp))
     return Output(stamp, data, checksums=inline_checksum(data) if checksum else None)
 
 
-def slot_output(packer: Packer, stamp: int, checksum: str | None, slots: Sequence[Leased]) -> Output:
-    """`slots` are the adopted ones, then the one to write. What is not hashed here, the daemon hashes.
+def slot_output(
+    packer: Packer, stamp: int, checksum: str | None, slots: Sequence[Leased], place: int = 0
+) -> Output:
+    """`slots` are the adopted ones, then the lease whose slot `place` is to be written.
 
-    Keep them until the message that names their leases has been posted.
+    What is not hashed here, the daemon hashes. Keep them until the message that names their leases has been posted.
     """
     output, buffers = (
-        Output(stamp, leases=[slot.lease.id for slot in slots]),
-        [slot.to_write() for slot in slots],
+        Output(stamp, leases=[slot.lease.id for slot in slots], slot=place),
+        [slot.to_write(place if slot is slots[-1] else 0) for slot in slots],
     )
     target = buffers[-1]
     if type(target) is not memoryview:

@@ -96,6 +96,7 @@ class Welcome(Message):
     max_attempts: int
     canary_mode: str
     canary_checksum: str
+    after: dict[str, list[str]] = {}  # each role's sources, unless the roles form a chain
 
 
 class Accepted(Message):

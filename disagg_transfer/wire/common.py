@@ -1,6 +1,7 @@
 """The types that more than one kind of link carries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
+from itertools import islice
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -64,6 +65,21 @@ class Parcel(Record):
             raise ValueError("`size` is not the length of `data`")
         if self.data is None and not (self.ticket and self.size):
             raise ValueError("a payload needs `data`, or a `ticket` and a `size`")
+
+
+class Portion(Record):
+    """The chunks of an output that one follower gets. Without any, each follower gets the only chunk."""
+
+    follower: int  # a role's index, or CLIENT to end the request
+    first: Natural = 0
+    parts: Natural = 0  # if it is a spread: how many, from `first` on
+    keys: list[str] = []  # if the follower has a `when`: those of them that are there, and a few others
+
+
+def telling_keys(keys: Collection[str], wanted: Iterable[str]) -> list[str]:
+    """For a Portion. The others are there so that an error can name the nearest."""
+    others = (key for key in keys if len(key) <= ID_CHARACTERS)
+    return [*(key for key in wanted if key in keys), *islice(others, 32)]
 
 
 class Extent(Record):

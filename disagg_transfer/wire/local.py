@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from disagg_transfer.config.graph import CLIENT, Role
 from disagg_transfer.wire.client import SmallValue
 from disagg_transfer.wire.common import (
     Extent,
@@ -11,6 +12,7 @@ from disagg_transfer.wire.common import (
     Label,
     Message,
     Natural,
+    Portion,
     Record,
     Refused,
     Seconds,
@@ -60,13 +62,13 @@ class Take(Message):
 
 
 class Reserve(Message):
-    """Asks for a send slot. The Answer has a lease on it, which the runner must Release."""
+    """Asks for send slots, all at once. The Answer has one lease on them, which the runner must Release."""
 
     call: Natural
-    size: Natural
+    sizes: list[Natural]
     job: Natural | None = None
     wait: bool = True  # otherwise the slot is all zeros, or the Answer has no lease if there is no room now
-    all_ranks: bool = False  # one slot for all, of the size that rank 0 asks for
+    all_ranks: bool = False  # the same slots for all, of the sizes that rank 0 asks for
     timeout_s: Seconds | None = None
 
 
@@ -85,11 +87,13 @@ class Output(Record):
     data: Inline | None = None
     leases: list[Natural] = []
     checksums: bytes | None = None  # None leaves the hashing to the daemon
+    slot: Natural = 0  # which of the last lease's
 
 
 class Finish(Message):
     job: Natural
-    output: Output | None = None  # rank 0's alone has one
+    outputs: list[Output] = []  # rank 0's alone has any
+    portions: list[Portion] | None = None
     load_s: Seconds = 0.0
     compute_s: Seconds = 0.0
     stage_s: Seconds = 0.0
@@ -155,6 +159,8 @@ class Attached(Message):
     device: str
     checksum: str | None  # None if the runner is not to hash
     request_timeout_s: float
+    roles: list[Role]
+    role: int
 
 
 class Lease(Record):
@@ -164,6 +170,8 @@ class Lease(Record):
     data: bytes | None = None
     extents: list[Extent] = []
     private: bool = False  # copy it, and release at once
+    source: int = CLIENT  # of a job's input
+    listed: bool = False  # that source ran in parts
 
 
 class JobOffer(Record):
@@ -173,6 +181,8 @@ class JobOffer(Record):
     inputs: list[Lease]
     deadline: float  # on this host's monotonic clock
     params: bytes = b""
+    part: int | None = None
+    parts: int = 1
 
 
 class Batch(Message):

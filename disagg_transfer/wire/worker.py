@@ -1,11 +1,10 @@
 """Messages between a daemon and the controller."""
 
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
-
-import msgspec
+from typing import Any, Literal
 
 from disagg_transfer.config import Config
+from disagg_transfer.config.graph import Graph
 from disagg_transfer.config.values import format_size
 from disagg_transfer.wire.client import SmallValue
 from disagg_transfer.wire.common import (
@@ -19,6 +18,7 @@ from disagg_transfer.wire.common import (
     Origin,
     Parcel,
     Ping,
+    Portion,
     Record,
     Refused,
     Seconds,
@@ -34,7 +34,10 @@ PUSHED = ("tcp", "rdma")  # paths
 def agreed_settings(config: Config) -> dict[str, Any]:
     """The settings that every process of a pipeline must share, the transport aside."""
     canary = {f"canary.{key.removesuffix('_bytes')}": value for key, value in asdict(config.canary).items()}
-    return {"name": config.name, "the order of roles": [role.name for role in config.roles], **canary}
+    graph = Graph.of(config)
+    edges = {f"`after` of role {role.name}": sorted(graph.after(role.index)) for role in graph.roles}
+    conditions = {f"`when` of role {role.name}": sorted(role.when) for role in graph.roles}
+    return {"name": config.name, "the order of roles": graph.names, **edges, **conditions, **canary}
 
 
 def too_large(size_bytes: int, worker: str, setting: str, pool_bytes: int, overflow_bytes: int) -> Failure:
@@ -109,6 +112,8 @@ class Report(Message):
     counters: Counters
     attended: bool = False  # all its runners are there
     given_up: list[str] = []  # by its drain
+    starved_jobs: list[int] = []  # whose outputs wait for room
+    may_spill: bool = False  # overflow has room for the first of those
 
 
 class Offer(Message):
@@ -137,8 +142,9 @@ class Emitted(Message):
 
 class Done(Message):
     job: Natural
-    chunks: Annotated[list[Parcel], msgspec.Meta(min_length=1)]
+    chunks: list[Parcel]
     timings: Timings
+    portions: list[Portion] | None = None
 
 
 Retry = Literal[
@@ -157,7 +163,7 @@ class Ended(Message):
     job: Natural
     retry: Retry = "free"
     failure: Failure | None = None
-    maker: Natural = 0  # of the input that was lost or corrupt
+    input: Natural = 0  # which one was lost or corrupt
     open_jobs: Natural = 0  # at the crash
     output_bytes: Natural = 0  # if it failed because this worker is too small for them
 
@@ -219,6 +225,7 @@ class Input(Record):
     payload: Parcel
     sequence: Natural = 0
     offer: Natural = 0  # the advance grant that the sender was given
+    listed: bool = False  # its maker ran in parts
 
 
 class Assign(Message):
@@ -229,6 +236,14 @@ class Assign(Message):
     inputs: list[Input]
     timeout_s: float
     params: bytes = b""
+    part: Natural | None = None
+    parts: Natural = 1
+
+
+class Spill(Message):
+    """This job's output must not wait for the pool."""
+
+    job: Natural
 
 
 class Recall(Message):
@@ -245,6 +260,7 @@ class Delivered(Message):
     """The next worker has checked its copy, so this one is only a cache."""
 
     ticket: Key
+    shared: bool = False  # losing it would run other followers again, so it is kept even in overflow
 
 
 class Keep(Message):
@@ -296,6 +312,6 @@ FromWorker = (
 ToWorker = (
     (Registered | Refused | Stranger | Ping | StartDrain | Dismissed | Gone)
     | (FlushRunners | Deliver | Landed | Verdict | Settled)
-    | (Assign | Recall | Abort | Grant | Delivered | Keep | Drop)
+    | (Assign | Spill | Recall | Abort | Grant | Delivered | Keep | Drop)
     | (Fetch | Fetched)
 )

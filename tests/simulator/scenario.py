@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from disagg_transfer.config import parse_config
-from disagg_transfer.controller.graph import CLIENT, Graph
+from disagg_transfer.config.graph import CLIENT, Graph
 from tests.simulator import books
 from tests.simulator.client import Client
 from tests.simulator.controller import Controller

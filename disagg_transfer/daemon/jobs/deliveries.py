@@ -181,7 +181,7 @@ class Deliveries:
             seal=payload.seal,
         )
         if key is not None:
-            self._inbound.start(delivery.arrival)
+            self._inbound.start([delivery.arrival])
             return
         self._probe_slot_is_free, memory = False, self._segments.mapped[segment]
         memory.write(memory.size - SAMPLE_BYTES, bytes(SAMPLE_BYTES))

@@ -5,6 +5,7 @@ from collections import deque
 
 from disagg_transfer.basics import Clock
 from disagg_transfer.canary.seal import chained
+from disagg_transfer.config.graph import CLIENT
 from disagg_transfer.daemon.commands import ReplaceRunners
 from disagg_transfer.daemon.identity import Identity
 from disagg_transfer.daemon.jobs.batches import Batches
@@ -44,11 +45,8 @@ class Jobs:
         outbox: Outbox,
         observer: PhaseObserver | None,
     ) -> None:
-        self._role, self._concurrency, self._maker = (
-            me.role,
-            me.concurrency,
-            me.config.roles.index(me.role) + 1,
-        )
+        self._role, self._concurrency, self._maker = me.role, me.concurrency, me.index + 1
+        self._last_maker, self._followers = len(me.config.roles), {CLIENT, *me.graph.followers[me.index]}
         self._ranks, self._batches, self._reservations, self._inbound = ranks, batches, reservations, inbound
         self._outputs, self._leases, self._checks = outputs, leases, checks
         self._clock, self._outbox, self._observer = clock, outbox, observer
@@ -68,14 +66,14 @@ class Jobs:
         for input in assign.inputs:
             arrival = Arrival(job, assign.token, input, request_id=assign.request_id, seal=input.payload.seal)
             job.arrivals.append(arrival)
-            self._inbound.start(arrival)
+        self._inbound.start(job.arrivals)
 
     def on_arrived(self, job: JobRecord, arrival: Arrival) -> None:
         if arrival.failure and job.state in _NOT_HANDED_OUT:
-            self._end(job, Ended(job.id, *arrival.failure, maker=arrival.input.maker))
+            self._end(job, Ended(job.id, *arrival.failure, input=job.arrivals.index(arrival)))
         elif job.state == "arriving":
             path = "inline"
-            for each in job.arrivals:
+            for each in reversed(job.arrivals):
                 if not each.ready:
                     return
                 path = each.path if each.slots else path
@@ -92,12 +90,22 @@ class Jobs:
             job.unended, inputs, assign = set(range(self._ranks.count)), [], job.assign
             for arrival in job.arrivals:
                 inputs.append(lease := self._leases.to_read(arrival.slots, arrival.input.payload.data, links))
+                lease.source, lease.listed = arrival.input.maker - 1, arrival.input.listed
                 if lease.id:
                     job.leases.append(lease.id)
                 self._inbound.close(arrival)
             job.arrivals = []
             offers.append(
-                local.JobOffer(job.id, assign.request_id, assign.attempt, inputs, job.deadline, assign.params)
+                local.JobOffer(
+                    job.id,
+                    assign.request_id,
+                    assign.attempt,
+                    inputs,
+                    job.deadline,
+                    assign.params,
+                    assign.part,
+                    assign.parts,
+                )
             )
             if len(self.open) < self._concurrency:
                 self._open(job)
@@ -130,12 +138,14 @@ class Jobs:
         if job is None or rank not in job.unended:
             return
         if rank == 0 and not job.doomed:
-            output, timings = finish.output, job.timings
-            if output is None or (output.data is None) != bool(output.leases):
-                raise ProtocolError("rank 0 finished a job without an output")
-            if output.leases:
-                job.output_slots = hold(self._leases.written(link, output.leases))
-            job.output, timings.load_s = output, finish.load_s
+            if finish.portions is not None or len(finish.outputs) != 1:
+                self._check_portions(finish)
+            for output in finish.outputs:
+                job.output_slots.append(
+                    hold(self._leases.written(link, output)) if output.data is None else []
+                )
+            job.finish, timings = finish, job.timings
+            timings.load_s = finish.load_s
             timings.compute_s, timings.stage_s = finish.compute_s, finish.stage_s
         if self._ranks.count > 1:
             self._reservations.add_pieces(job, rank, b"")
@@ -157,18 +167,25 @@ class Jobs:
                 self._ranks.tell_all(local.Cancelled(fail.job))
             self._rank_ended(job, rank)
 
-    def on_sealed(self, job: JobRecord, seal: Seal | None) -> None:
-        assert job.output
+    def on_sealed(self, job: JobRecord, _: Seal | None) -> None:
+        assert job.finish
+        job.unsealed -= 1
+        if job.unsealed > 0:
+            return
         if job.cancelled_at is not None:
             self._end(job, Ended(job.id))
             return
-        chunk = self._outputs.stage(job.output_slots, job.output.data, seal, job.assign.request_id)
+        chunks, request_id = [], job.assign.request_id
+        for output, slots, seal in zip(job.finish.outputs, job.output_slots, job.seals, strict=True):
+            chunks.append(
+                self._outputs.stage(slots, output.data, seal if self._checks.on else None, request_id)
+            )
         self.done_count += 1
         if self._observer:
             self._observer(self._role.name, job.timings.by_phase())
         if log.isEnabledFor(logging.DEBUG):
-            log.debug("done: %s", job.timings, extra=about(job.assign.request_id))
-        self._end(job, Done(job.id, [chunk], job.timings))
+            log.debug("done: %s", job.timings, extra=about(request_id))
+        self._end(job, Done(job.id, chunks, job.timings, job.finish.portions))
 
     def on_runner_left(self, link: int, how: str) -> None:
         """A rank that has done its share lets the others finish theirs."""
@@ -264,23 +281,39 @@ class Jobs:
             return
         self._close(job)
         if job.verdict:
-            too_large = job.verdict[1].kind == "transfer" and self._reservations.is_too_large(job)
-            self._end(
-                job, Ended(job.id, *job.verdict, output_bytes=job.output_bytes or 0 if too_large else 0)
-            )
-        elif job.cancelled_at is not None or job.output is None:
+            refused = self._reservations.refused_bytes(job) if job.verdict[1].kind == "transfer" else 0
+            self._end(job, Ended(job.id, *job.verdict, output_bytes=refused))
+        elif job.cancelled_at is not None or job.finish is None:
             self._end(job, Ended(job.id))
         else:
-            job.move("sealing")
-            seal = Seal(job.assign.token, self._maker, job.assign.attempt, 0)
-            for input in job.assign.inputs:
-                if input.payload.seal:
-                    seal.previous = chained(seal.previous, input.payload.seal.digest)
-            self._checks.seal(job, job.output, job.output_slots, seal)
+            self._seal(job, job.finish)
         if self.row:
             self._open(self.row.popleft())
         if self._ranks.breaking_up and not self.open:
             self.lose_runners("another rank has left")
+
+    def _check_portions(self, finish: local.Finish) -> None:
+        chunks = {0} if finish.portions is None else set[int]()
+        for portion in finish.portions or ():
+            if portion.follower not in self._followers or portion.parts > len(finish.outputs):
+                raise ProtocolError("a job's output is for a role that is no follower, or has too few parts")
+            chunks.update(range(portion.first, portion.first + (portion.parts or 1)))
+        if chunks != set(range(len(finish.outputs))):
+            raise ProtocolError("a job's chunks are not those that its followers are to get")
+
+    def _seal(self, job: JobRecord, finish: local.Finish) -> None:
+        job.move("sealing")
+        assign, previous, job.unsealed = job.assign, 0, len(finish.outputs)
+        for input in assign.inputs:
+            if input.payload.seal:
+                previous = chained(previous, input.payload.seal.digest)
+        # To the client, an early result looks like the last role's.
+        maker = self._last_maker if finish.portions and finish.portions[0].follower == CLIENT else self._maker
+        for sequence, output in enumerate(finish.outputs):
+            job.seals.append(seal := Seal(assign.token, maker, assign.attempt, previous, sequence=sequence))
+            self._checks.seal(job, output, job.output_slots[sequence], seal)
+        if not finish.outputs:
+            self.on_sealed(job, None)
 
     def _close(self, job: JobRecord) -> None:
         del self.open[job.id]
@@ -300,5 +333,6 @@ class Jobs:
             self._outbox.tell_controller(answer)
         for arrival in job.arrivals:
             self._inbound.close(arrival)
-        if job.output_slots:
-            drop(job.output_slots)
+        for slots in job.output_slots:
+            drop(slots)
+        job.arrivals = []

@@ -50,9 +50,10 @@ class Ranks:
         if reason := self._objection(attach):
             to_links.append((link, Refused(reason)))
             return
+        timeout_s = me.config.controller.request_timeout_s
         checksum = None if canary.mode == "off" else canary.checksum
         to_links.append(
-            (link, Attached(self.count, me.role.device, checksum, me.config.controller.request_timeout_s))
+            (link, Attached(self.count, me.role.device, checksum, timeout_s, me.graph.roles, me.index))
         )
         if self.closed:
             to_links.append((link, Close()))

@@ -6,12 +6,15 @@ from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.config import RoleConfig
 from disagg_transfer.daemon.jobs.ranks import Ranks
 from disagg_transfer.daemon.jobs.states import JobRecord
+from disagg_transfer.daemon.memory.layout import joint_size
 from disagg_transfer.daemon.memory.leases import Leases
 from disagg_transfer.daemon.memory.pools import Pool
 from disagg_transfer.daemon.memory.slots import Slot, Waiter, drop
 from disagg_transfer.daemon.outbox import Outbox
+from disagg_transfer.errors import ProtocolError
 from disagg_transfer.wire.common import Failure
 from disagg_transfer.wire.local import Answer, Pieces, Reserve
+from disagg_transfer.wire.worker import Spill
 
 _OVER = Failure("cancelled", "the job is over")
 
@@ -43,24 +46,26 @@ class Reservations:
         self.waiting: dict[Reservation, Waiter] = {}
 
     def on_reserve(self, link: int, reserve: Reserve) -> None:
+        if not reserve.sizes:
+            raise ProtocolError("a runner asked for no slot")
         job = None if reserve.job is None else self._open_jobs.get(reserve.job)
         if reserve.job is None:
             reservation = Reservation(link, reserve.call, None, self._clock.now + (reserve.timeout_s or 0))
-            self.waiting[reservation] = Waiter(reserve.size, reservation)
+            self.waiting[reservation] = Waiter(reserve.sizes[0], reservation)
             self._pool.reserve(self.waiting[reservation])
         elif job is None or job.doomed:
             self._hand_out({link: reserve.call}, _OVER)
         elif reserve.wait:
             job.calls[link] = reserve.call
             if self._ranks.by_link[link].number == 0:
-                job.output_bytes = reserve.size
+                job.output_sizes = reserve.sizes
             writers = sum(map(bool, job.pieces.values())) if reserve.all_ranks else 1
-            if job.output_bytes is not None and len(job.calls) >= writers and job.waiter is None:
-                job.waiter = Waiter(job.output_bytes, job)
+            if job.output_sizes and len(job.calls) >= writers and job.waiter is None:
+                job.waiter = Waiter(joint_size(job.output_sizes), job)
                 self._pool.reserve(job.waiter)
         elif self._gives_empties:
             reservation = Reservation(link, reserve.call, job)
-            self.waiting[reservation] = Waiter(reserve.size, reservation)
+            self.waiting[reservation] = Waiter(reserve.sizes[0], reservation)
             self._pool.reserve_zeros(self.waiting[reservation])
         else:
             self._hand_out({link: reserve.call}, None)
@@ -68,7 +73,7 @@ class Reservations:
     def on_output_reserved(self, job: JobRecord, waiter: Waiter) -> None:
         if job.waiter is waiter:
             calls, job.calls, job.waiter = job.calls, {}, None
-            job.leases += self._hand_out(calls, waiter.result)
+            job.leases += self._hand_out(calls, waiter.result, job.output_sizes)
 
     def on_reserved(self, reservation: Reservation, waiter: Waiter) -> None:
         if self.waiting.pop(reservation, None):
@@ -76,8 +81,13 @@ class Reservations:
             if reservation.job:
                 reservation.job.leases += leases
 
-    def is_too_large(self, job: JobRecord) -> bool:
-        return (job.output_bytes or 0) > self._pool.largest_bytes
+    def on_spill(self, spill: Spill) -> None:
+        if (job := self._open_jobs.get(spill.job)) and job.waiter and self._pool.may_spill(job.waiter):
+            self._pool.spill(job.waiter)
+
+    def refused_bytes(self, job: JobRecord) -> int:
+        size = joint_size(job.output_sizes or [0])
+        return size if size > self._pool.largest_bytes else 0
 
     def on_pieces(self, link: int, message: Pieces) -> None:
         job = self._open_jobs.get(message.job)
@@ -112,12 +122,15 @@ class Reservations:
                 self._hand_out({each.link: each.call}, Failure("overloaded", "send_pool had no room in time"))
                 self._pool.cancel(self.waiting.pop(each))
 
-    def _hand_out(self, calls: dict[int, int], slot: Slot | Failure | None) -> list[int]:
+    def _hand_out(
+        self, calls: dict[int, int], slot: Slot | Failure | None, sizes: list[int] | None = None
+    ) -> list[int]:
         """Answers each link's call, and returns the lease if one was made."""
         lease, failure, links = None, None, [link for link in calls if link in self._ranks.by_link]
         if isinstance(slot, Slot):
-            lease = self._leases.to_write(slot, links) if links else None
-            drop([slot])
+            slots = self._pool.cut(slot, sizes or [slot.size])
+            lease = self._leases.to_write(slots, links) if links else None
+            drop(slots)
         elif slot:
             failure = Failure("payload", slot.message) if slot.error == "failed" else slot
         self._outbox.to_links += [(link, Answer(calls[link], lease, failure=failure)) for link in links]

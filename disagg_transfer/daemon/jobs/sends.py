@@ -16,7 +16,6 @@ from disagg_transfer.daemon.memory.leases import Leases
 from disagg_transfer.daemon.memory.slots import Slot, drop, hold, total_size
 from disagg_transfer.daemon.outbox import Outbox
 from disagg_transfer.daemon.transfer.outputs import PROBE_TOKEN, Outputs
-from disagg_transfer.errors import ProtocolError
 from disagg_transfer.wire.common import Failure, Seal
 from disagg_transfer.wire.local import Abandon, Answer, Send
 from disagg_transfer.wire.worker import Forward, Landed, Settled, Verdict
@@ -58,9 +57,7 @@ class Sends:
 
     def on_send(self, link: int, message: Send) -> None:
         output, id = message.output, next(self._outbox.ids)
-        if (output.data is None) != bool(output.leases):
-            raise ProtocolError("a direct transfer has no payload")
-        slots = self._leases.written(link, output.leases)
+        slots = self._leases.written(link, output)
         if message.worker == self._worker and not self._fits_twice(slots):
             budget = format_size(self._role.overflow_bytes)
             reason = f"a payload that a worker sends to itself must fit overflow ({budget}) twice"

@@ -5,8 +5,8 @@ from typing import Literal
 from disagg_transfer.basics import Entity
 from disagg_transfer.daemon.memory.slots import Slot, Waiter
 from disagg_transfer.daemon.transfer.inbound import Arrival
-from disagg_transfer.wire.common import Failure, Timings
-from disagg_transfer.wire.local import Output
+from disagg_transfer.wire.common import Failure, Seal, Timings
+from disagg_transfer.wire.local import Finish
 from disagg_transfer.wire.worker import Assign, Retry
 
 JobState = Literal["arriving", "ready", "in_row", "open", "sealing", "over"]
@@ -38,13 +38,15 @@ class JobRecord(Entity):
     stale: bool = False  # the controller has it on its books no longer
     verdict: tuple[Retry, Failure] | None = None  # set by the first rank that fails it
     verdict_at: float = 0.0
-    output: Output | None = None
-    output_slots: list[Slot] = []
+    finish: Finish | None = None  # rank 0's
+    output_slots: list[list[Slot]] = []  # by chunk, as is the next
+    seals: list[Seal] = []
+    unsealed: int = 0
     # While the ranks agree on their Shards and the slot for them:
     pieces: dict[int, bytes] = {}  # by rank
     piece_calls: dict[int, int] = {}  # by link: waiting for the others' pieces
     calls: dict[int, int] = {}  # by link: waiting for the slot
-    output_bytes: int | None = None
+    output_sizes: list[int] = []
     waiter: Waiter | None = None
 
     @property

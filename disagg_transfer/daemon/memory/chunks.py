@@ -1,6 +1,6 @@
 """The chunks that wait in the send pool for their followers, and then stay as a cache."""
 
-from disagg_transfer.daemon.memory.slots import Payload, drop
+from disagg_transfer.daemon.memory.slots import Payload, Slot, drop
 from disagg_transfer.daemon.outbox import Event, Outbox
 from disagg_transfer.wire.worker import Checked
 
@@ -37,10 +37,16 @@ class Chunks:
         for ticket in list(self.by_ticket):
             self.remove(ticket)
 
-    def evict(self) -> bool:
-        """Drops one whose room that frees, if there is one."""
+    def evict(self, *, temporary: bool) -> bool:
+        """Drops the oldest that frees some room, with those that were cut from the same slot."""
+        unused: dict[Slot, list[Chunk]] = {}
         for chunk in self.cached.values():
-            if any(slot.holds == 1 for slot in chunk.slots):
-                self.lose(chunk.ticket)
-                return True
+            for slot in chunk.slots:
+                if slot.holds == 1 and slot.temporary == temporary:
+                    chunks = unused.setdefault(whole := slot.whole or slot, [])
+                    chunks.append(chunk)
+                    if len(chunks) == whole.holds:
+                        for each in chunks:
+                            self.lose(each.ticket)
+                        return True
         return False

@@ -7,6 +7,7 @@ The sample is what `doctor` has one daemon push to another. It ends on the segme
 """
 
 import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from disagg_transfer.canary.patterns import GUARD_BYTES
@@ -26,6 +27,11 @@ def whole_pages(size: int) -> int:
 def footprint(size: int) -> int:
     """What a payload takes of a pool, with its guards."""
     return rounded(size) + 2 * GUARD_BYTES
+
+
+def joint_size(sizes: Sequence[int]) -> int:
+    """Of one slot from which all these can be cut, with guards between them."""
+    return sum(map(footprint, sizes[:-1])) + sizes[-1]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.daemon.memory.segments import Segments
 from disagg_transfer.daemon.memory.slots import Slot, drop, hold, pin, total_size, unpin
 from disagg_transfer.errors import ProtocolError
-from disagg_transfer.wire.local import Lease, Release
+from disagg_transfer.wire.local import Lease, Output, Release
 
 MAX_KEPT_VIEWS = 256  # each costs its runner a mapping
 
@@ -30,8 +30,8 @@ class Leases:
         self._kept: dict[int, int] = {}  # sizes of the leases that have outlived their job
         self.kept_bytes = 0
 
-    def to_write(self, slot: Slot, links: Iterable[int]) -> Lease:
-        lease = self._grant([slot], links, writable=True)
+    def to_write(self, slots: list[Slot], links: Iterable[int]) -> Lease:
+        lease = self._grant(slots, links, writable=True)
         self._pin(self.held[lease.id])
         return lease
 
@@ -50,12 +50,17 @@ class Leases:
             self._kept[lease] = size = total_size(held.slots)
             self.kept_bytes += size
 
-    def written(self, link: int, leases: list[int]) -> list[Slot]:
-        """The slots that a runner says it has written its output to."""
-        found = [self.held.get(lease) for lease in leases]
-        if not all(held and held.writable and link in held.links for held in found):
-            raise ProtocolError("an output names a slot that its runner does not hold")
-        return [slot for held in found if held for slot in held.slots]
+    def written(self, link: int, output: Output) -> list[Slot]:
+        """The slots that a runner says it has written a chunk to."""
+        if (output.data is None) != bool(output.leases):
+            raise ProtocolError("an output needs either data or slots")
+        slots = []
+        for lease in output.leases:
+            held, index = self.held.get(lease), output.slot if lease == output.leases[-1] else 0
+            if not (held and held.writable and link in held.links and index < len(held.slots)):
+                raise ProtocolError("an output names a slot that its runner does not hold")
+            slots.append(held.slots[index])
+        return slots
 
     def on_release(self, link: int, message: Release) -> None:
         held = self.held.get(message.lease)

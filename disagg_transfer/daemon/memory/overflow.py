@@ -12,6 +12,7 @@ from disagg_transfer.config import RoleConfig
 from disagg_transfer.config.values import format_size
 from disagg_transfer.daemon.commands import CloseSegment, OpenSegment
 from disagg_transfer.daemon.memory.checks import Checks
+from disagg_transfer.daemon.memory.chunks import Chunks
 from disagg_transfer.daemon.memory.layout import footprint, whole_pages
 from disagg_transfer.daemon.memory.segments import Segments
 from disagg_transfer.daemon.memory.slots import Slot, Waiter, serve
@@ -29,15 +30,25 @@ class Opening(Entity):
 
 class Overflow:
     def __init__(
-        self, role: RoleConfig, segments: Segments, checks: Checks, counters: Counters, outbox: Outbox
+        self,
+        role: RoleConfig,
+        cache: Chunks,
+        segments: Segments,
+        checks: Checks,
+        counters: Counters,
+        outbox: Outbox,
     ) -> None:
         self._role, self._segments, self._checks = role.name, segments, checks
-        self._counters, self._outbox = counters, outbox
+        self._cache, self._counters, self._outbox = cache, counters, outbox
         self.budget_bytes, self.used_bytes = role.overflow_bytes, 0
-        self._outputs_waiting: dict[Waiter, None] = {}
+        self.outputs_waiting: dict[Waiter, None] = {}
         self._inputs_waiting: dict[Waiter, None] = {}
         self._inputs: dict[int, Slot] = {}  # by segment
         self._warned: set[str] = set()
+
+    @property
+    def free_bytes(self) -> int:
+        return self.budget_bytes - self.used_bytes
 
     def reserve(self, waiter: Waiter, setting: str, pool_bytes: int) -> None:
         if pool_bytes and setting not in self._warned:
@@ -47,17 +58,17 @@ class Overflow:
                 "slower; raise %s of role %s",
                 *(format_size(waiter.size), setting, format_size(pool_bytes), setting, self._role),
             )
-        line = self._outputs_waiting if setting == "send_pool" else self._inputs_waiting
+        line = self.outputs_waiting if setting == "send_pool" else self._inputs_waiting
         line[waiter] = None
         self.serve()
 
     def cancel(self, waiter: Waiter) -> None:
-        self._outputs_waiting.pop(waiter, None)
+        self.outputs_waiting.pop(waiter, None)
         self._inputs_waiting.pop(waiter, None)
         self.serve()
 
     def serve(self) -> None:
-        while line := self._outputs_waiting or self._inputs_waiting:
+        while line := self.outputs_waiting or self._inputs_waiting:
             waiter, is_input = next(iter(line)), line is self._inputs_waiting
             input_bytes = sum(slot.size for slot in self._inputs.values())
             if not is_input and waiter.size > self.budget_bytes - input_bytes:
@@ -67,7 +78,8 @@ class Overflow:
             crowds = is_input and input_bytes + waiter.size > self.budget_bytes // 2
             if crowds and not all(slot.pins for slot in self._inputs.values()):
                 return
-            if self.used_bytes + waiter.size > self.budget_bytes:
+            if waiter.size > self.free_bytes:
+                self._cache.evict(temporary=True)  # its segment closes later, and this is called again
                 return
             del line[waiter]
             self._open(waiter, is_input)

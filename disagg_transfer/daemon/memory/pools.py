@@ -1,5 +1,7 @@
 """The send pool and the receive pool: who gets a slot, and who waits."""
 
+from itertools import accumulate
+
 from disagg_transfer import libc
 from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.canary import patterns
@@ -88,6 +90,27 @@ class Pool:
         else:
             serve(waiter, None, self._outbox)
 
+    def cut(self, whole: Slot, sizes: list[int]) -> list[Slot]:
+        """Divides a slot of their `joint_size`. Whoever needs several takes them so, or two could deadlock."""
+        if len(sizes) == 1:
+            return [whole]
+        whole.holds += len(sizes) - 1
+        offsets = accumulate(map(footprint, sizes), initial=whole.offset)
+        return [
+            self._checks.guard(
+                Slot(whole.segment, offset, size, self._rejoin, temporary=whole.temporary, whole=whole)
+            )
+            for size, offset in zip(sizes, offsets, strict=False)
+        ]
+
+    def may_spill(self, waiter: Waiter | None) -> bool:
+        return waiter in self.line and waiter is not None and waiter.size <= self._overflow.free_bytes
+
+    def spill(self, waiter: Waiter) -> None:
+        del self.line[waiter]
+        self._overflow.reserve(waiter, self._setting, self.size)
+        self.serve()
+
     def cancel(self, waiter: Waiter) -> None:
         """Until its owner has taken the result."""
         result, waiter.result, waiter.cancelled = waiter.result, None, True
@@ -156,7 +179,7 @@ class Pool:
 
     def _allocate(self, size: int) -> Slot | None:
         while (block := self.allocator.allocate(footprint(size))) is None:
-            if self._clearing or not (self._cache and self._cache.evict()):
+            if self._clearing or not (self._cache and self._cache.evict(temporary=False)):
                 return None
         end = block.offset + block.size
         if self.watched and block.offset < sum(self.watched) and self.watched[0] < end:
@@ -182,6 +205,12 @@ class Pool:
             self._written.add(block.offset, block.offset + block.size)
             self.allocator.free(self.blocks.pop(slot))
             self.serve()
+
+    def _rejoin(self, slot: Slot) -> None:
+        assert slot.whole
+        self._checks.record(self._checks.check_guards(slot))
+        slot.whole.unconfirmed |= slot.unconfirmed
+        drop([slot.whole])
 
     def _is_shut_out(self, size: int) -> bool:
         """Would this not fit even if all but the long-pinned slots were freed? Then waiting is no use."""

@@ -21,6 +21,7 @@ class Slot(Entity):
     guarded: bool = False
     temporary: bool = False  # it has an overflow segment to itself
     zeroed: bool = False  # for `job.empty`, and so cleared again when it is given back
+    whole: Slot | None = None  # what it was cut from, and holds
     holds: int = 1
     pins: int = 0  # holds that may last any time: loans, and views that no job bounds
     pinned_at: float = 0.0
@@ -48,7 +49,7 @@ def drop(slots: Iterable[Slot]) -> None:
 
 
 def pin(slots: Iterable[Slot], now: float) -> None:
-    for slot in slots:
+    for slot in (slot.whole or slot for slot in slots):
         if not slot.pins:
             slot.pinned_at = now
         slot.pins += 1
@@ -56,7 +57,7 @@ def pin(slots: Iterable[Slot], now: float) -> None:
 
 def unpin(slots: Iterable[Slot]) -> None:
     for slot in slots:
-        slot.pins -= 1
+        (slot.whole or slot).pins -= 1
 
 
 def total_size(slots: Iterable[Slot]) -> int:

@@ -7,6 +7,7 @@ from disagg_transfer.canary.seal import check_identity
 from disagg_transfer.daemon.commands import Copy
 from disagg_transfer.daemon.identity import Identity
 from disagg_transfer.daemon.memory.checks import Checks
+from disagg_transfer.daemon.memory.layout import joint_size
 from disagg_transfer.daemon.memory.pools import Pool
 from disagg_transfer.daemon.memory.segments import Segments
 from disagg_transfer.daemon.memory.slots import Payload, Slot, Waiter, drop, hold
@@ -42,11 +43,19 @@ class Arrival(Payload):
     path: str = ""
     ready: bool = False
     failure: tuple[Retry, Failure] | None = None
-    waiter: Waiter | None = None
+    group: "Group | None" = None
     grant: OpenGrant | None = None
     download: "Download[Arrival] | None" = None
     granted_at: float = 0.0
     retried: bool = False
+
+
+class Group(Entity):
+    """A job's chunks that need a slot. They get one together, since a job that has only some cannot run."""
+
+    unplaced: dict[Arrival, None] = {}
+    asking: int = 0  # for loans, which would need none
+    waiter: Waiter | None = None
 
 
 class Copying(Entity):
@@ -75,24 +84,33 @@ class Inbound:
         self._downloads = Downloads[Arrival](outbox.tell_controller)
         self.under_way: dict[Arrival, None] = {}
         self.waiting: dict[Arrival, None] = {}  # checked, in a slot, and not yet handed to a runner
-        self._line: dict[Arrival, None] = {}
+        self._line: dict[Arrival, None] = {}  # in a slot, and waiting for a turn
         self._paused: dict[
             Arrival, tuple[float, Failure | None]
         ] = {}  # until when, and then to fail or retry
 
-    def start(self, arrival: Arrival) -> None:
-        payload, offer = arrival.input.payload, arrival.input.offer
-        if payload.data is not None:
-            self.on_landed(arrival, "inline")
-        elif offer and (grant := self._advance.claim(offer, payload, arrival)):
-            self.under_way[arrival] = None
-            arrival.slots, arrival.grant, arrival.granted_at = [grant.slot], grant, self._clock.now
-        elif refusal := self._pool.refusal(payload.size):
-            self._fail(arrival, "no", refusal)
-        elif payload.origin and self._borrowing.may_reach(payload.origin):
-            self._borrowing.borrow(payload.origin, payload.ticket, arrival, to_copy=False)
-        else:
-            self._queue(arrival)
+    def start(self, arrivals: list[Arrival]) -> None:
+        group = None
+        for arrival in arrivals:
+            payload, offer = arrival.input.payload, arrival.input.offer
+            if payload.data is not None:
+                self.on_landed(arrival, "inline")
+            elif offer and (grant := self._advance.claim(offer, payload, arrival)):
+                self.under_way[arrival] = None
+                arrival.slots, arrival.grant, arrival.granted_at = [grant.slot], grant, self._clock.now
+            else:
+                group = arrival.group = group or Group()
+                group.unplaced[arrival] = None
+        if not group:
+            return
+        if refusal := self._pool.refusal(joint_size(_sizes(group))):
+            self._fail(next(iter(group.unplaced)), "no", refusal)
+            return
+        for arrival in group.unplaced:
+            if (origin := arrival.input.payload.origin) and self._borrowing.may_reach(origin):
+                group.asking += 1
+                self._borrowing.borrow(origin, arrival.input.payload.ticket, arrival, to_copy=False)
+        self._reserve(group)
 
     def start_in(self, arrival: Arrival, slot: Slot) -> None:
         """Brings the chunk to a slot of the caller's, whose hold passes to the arrival."""
@@ -123,9 +141,15 @@ class Inbound:
             arrival.grant.owner = None
         if arrival.download:
             self._downloads.cancel(arrival.download)
-        if arrival.waiter:
-            self._pool.cancel(arrival.waiter)
-        arrival.grant = arrival.download = arrival.waiter = None
+        if group := arrival.group:
+            waiter, group.waiter, group.unplaced = (
+                group.waiter,
+                None,
+                {},
+            )  # without one, the others are no use
+            if waiter:
+                self._pool.cancel(waiter)
+        arrival.grant = arrival.download = arrival.group = None
         self._drop_slots(arrival)
 
     def on_controller_lost(self) -> None:
@@ -138,19 +162,28 @@ class Inbound:
                 if failure:
                     self._fail(arrival, "charged", failure)
                 else:
-                    self._queue(arrival)
+                    arrival.group = Group({arrival: None})
+                    self._reserve(arrival.group)
 
-    def on_reserved(self, arrival: Arrival, waiter: Waiter) -> None:
-        if arrival.waiter is waiter:
-            arrival.waiter = None
-            if isinstance(waiter.result, Failure):
-                self._fail(arrival, "charged", Failure("failed", waiter.result.message, kind="transfer"))
-            elif waiter.result:
-                self._fill(arrival, waiter.result)
+    def on_reserved(self, group: Group, waiter: Waiter) -> None:
+        if group.waiter is not waiter:
+            return
+        arrivals, sizes, group.waiter, group.unplaced = list(group.unplaced), _sizes(group), None, {}
+        if isinstance(waiter.result, Failure):
+            self._fail(arrivals[0], "charged", Failure("failed", waiter.result.message, kind="transfer"))
+        elif waiter.result:
+            for arrival, slot in zip(arrivals, self._pool.cut(waiter.result, sizes), strict=True):
+                arrival.slots, self._line[arrival] = [slot], None
+            self._admit()
 
     def on_borrowed(self, arrival: Arrival, lent: list[Slot] | Refusal) -> None:
         origin = arrival.input.payload.origin
         assert origin
+        if (group := arrival.group) and not arrival.slots and lent != "missing":
+            group.asking -= 1
+            if not isinstance(lent, str):
+                group.unplaced.pop(arrival, None)
+            self._reserve(group)
         if not arrival.owner:
             drop([] if isinstance(lent, str) else lent)
         elif lent == "missing":
@@ -160,8 +193,6 @@ class Inbound:
             arrival.to_copy = lent == "crowded"
             if arrival.slots:
                 self._fill(arrival, arrival.slots[0])
-            else:
-                self._queue(arrival)
         elif arrival.to_copy:
             (target,), segments = arrival.slots, self._segments
             pieces = list(segments.span(lent).pieces(0, target.size))
@@ -195,6 +226,7 @@ class Inbound:
             return
         # The pause also lets the controller be first to act if the sender has died.
         free_retry = not arrival.retried and self._clock.now < arrival.granted_at + QUICK_FAILURE_S
+        free_retry &= not arrival.slots[0].whole  # the others hold the room that it would need
         arrival.retried = True
         self._paused[arrival] = self._clock.now + PAUSE_AFTER_FAILURE_S, None if free_retry else failure
         self._drop_slots(arrival)
@@ -235,9 +267,10 @@ class Inbound:
         arrival.ready = True
         self._outbox.post(Event("arrived", arrival.owner, arrival))
 
-    def _queue(self, arrival: Arrival) -> None:
-        self._line[arrival] = None
-        self._admit()
+    def _reserve(self, group: Group) -> None:
+        if group.unplaced and not group.asking:
+            group.waiter = Waiter(joint_size(_sizes(group)), group)
+            self._pool.reserve(group.waiter)
 
     def _end_turn(self, arrival: Arrival) -> None:
         self.under_way.pop(arrival, None)
@@ -247,8 +280,8 @@ class Inbound:
         while self._line and len(self.under_way) < self._max_receives:
             arrival = next(iter(self._line))
             del self._line[arrival]
-            self.under_way[arrival], arrival.waiter = None, Waiter(arrival.input.payload.size, arrival)
-            self._pool.reserve(arrival.waiter)
+            self.under_way[arrival] = None
+            self._fill(arrival, arrival.slots[0])
 
     def _fill(self, arrival: Arrival, slot: Slot) -> None:
         payload, arrival.slots = arrival.input.payload, [slot]
@@ -272,6 +305,10 @@ class Inbound:
         slots, arrival.slots = arrival.slots, []
         drop(slots)
         self._end_turn(arrival)
+
+
+def _sizes(group: Group) -> list[int]:
+    return [arrival.input.payload.size for arrival in group.unplaced]
 
 
 def _write(segment: Segment, start: int, offset: int, data: bytes) -> None:

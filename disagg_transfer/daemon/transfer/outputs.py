@@ -52,7 +52,7 @@ class Outputs:
 
     def on_delivered(self, message: Delivered) -> None:
         if chunk := self._chunks.by_ticket.get(message.ticket):
-            if any(slot.temporary for slot in chunk.slots):
+            if not message.shared and any(slot.temporary for slot in chunk.slots):
                 self._chunks.lose(chunk.ticket)
             else:
                 self._chunks.cached[chunk.ticket] = chunk

@@ -1,0 +1,42 @@
+"""The copy of a chunk that its maker holds: when it is needed, when it is only a cache, and when it goes."""
+
+from disagg_transfer.controller.requests import Request
+from disagg_transfer.controller.routing import readers
+from disagg_transfer.controller.tasks import ENDED, NEEDS_NO_COPY, Chunk
+from disagg_transfer.controller.workers import Outbox
+from disagg_transfer.wire.worker import Delivered, Drop, Keep
+
+
+def is_needed(request: Request, chunk: Chunk) -> bool:
+    return chunk is request.result or any(
+        task.state not in NEEDS_NO_COPY for task in readers(request, chunk)[::-1]
+    )
+
+
+def release(request: Request, chunk: Chunk, outbox: Outbox) -> None:
+    """Call when a reader has got it, has ended or has been skipped.
+
+    An output that several tasks read stays to the request's end, or one's loss would run them all again.
+    """
+    output = chunk.output
+    if not (chunk.parcel and output.maker):
+        return
+    tasks = readers(request, chunk)
+    shared = len(tasks) > 1 or len(output.chunks) > 1
+    if not shared and tasks[0].state in ENDED:
+        drop(chunk, outbox)
+    elif chunk.staged and not chunk.delivered and not is_needed(request, chunk):
+        chunk.delivered = True
+        outbox.append((output.maker.peer, Delivered(chunk.parcel.ticket, shared)))
+
+
+def keep(chunk: Chunk, outbox: Outbox) -> None:
+    if chunk.staged and chunk.parcel and chunk.output.maker:
+        chunk.delivered = False
+        outbox.append((chunk.output.maker.peer, Keep(chunk.parcel.ticket, check=bool(chunk.suspect))))
+
+
+def drop(chunk: Chunk, outbox: Outbox) -> None:
+    parcel, maker, chunk.parcel, chunk.suspect = chunk.parcel, chunk.output.maker, None, None
+    if chunk.staged and parcel and maker and maker.staged.pop(parcel.ticket, None) and maker.gone_at is None:
+        outbox.append((maker.peer, Drop(parcel.ticket)))

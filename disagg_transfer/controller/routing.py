@@ -1,0 +1,62 @@
+"""What a role's sources gave it: whether it runs, in how many parts, and on which chunks."""
+
+from disagg_transfer.config.graph import CLIENT, Graph, Role
+from disagg_transfer.config.values import nearest
+from disagg_transfer.controller.requests import Request
+from disagg_transfer.controller.tasks import ENDED, Chunk, Output, Task
+from disagg_transfer.wire.common import Portion
+
+Given = list[tuple[Output, Portion]]
+
+
+def given_to(request: Request, role: Role) -> Given | None:
+    """None until each of its sources has ended."""
+    given = []
+    for source in role.sources:
+        if source == CLIENT:
+            given.append((request.input, request.input.portions[role.index]))
+            continue
+        tasks = request.tasks[source]
+        if tasks[-1].state not in ENDED:
+            return None
+        for task in tasks:
+            if task.state not in ENDED:
+                return None
+            if task.output and (portion := task.output.portions.get(role.index)):
+                given.append((task.output, portion))
+    return given
+
+
+def is_skipped(role: Role, given: Given) -> bool:
+    return not given or (bool(role.when) and set(role.when).isdisjoint(_keys(given)))
+
+
+def why_skipped(request: Request, graph: Graph) -> str:
+    reasons = []
+    for role in graph.roles:
+        if request.tasks[role.index][0].state != "skipped":
+            continue
+        if given := given_to(request, role):
+            hint = f" (the nearest is {nearest(role.when[0], keys)!r})" if (keys := _keys(given)) else ""
+            reasons.append(
+                f"{role.name}, because its inputs have no key {' or '.join(map(repr, role.when))}{hint}"
+            )
+        else:
+            reasons.append(
+                f"{role.name}, because it got no payload from {' or '.join(graph.after(role.index))}"
+            )
+    return f"the last role would not run. Skipped: {'; '.join(reasons)}"
+
+
+def readers(request: Request, chunk: Chunk) -> list[Task]:
+    found = []
+    for follower, portion in chunk.output.portions.items():
+        part = chunk.sequence - portion.first
+        if follower != CLIENT and 0 <= part < (portion.parts or 1):
+            tasks = request.tasks[follower]
+            found += [tasks[part]] if portion.parts and tasks[0].part is not None else tasks
+    return found
+
+
+def _keys(given: Given) -> list[str]:
+    return [key for _, portion in given for key in portion.keys]

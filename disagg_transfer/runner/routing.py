@@ -1,0 +1,88 @@
+"""Turns what a handler returned into payloads, and says which followers get which."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from disagg_transfer.config.graph import CLIENT, CLIENT_NAME, Graph
+from disagg_transfer.config.values import nearest
+from disagg_transfer.errors import PayloadError
+from disagg_transfer.limits import SPREAD_PARTS
+from disagg_transfer.payload.markers import Route, Spread
+from disagg_transfer.wire.common import Portion, telling_keys
+
+
+class Router:
+    def __init__(self, graph: Graph, index: int, ranks: int) -> None:
+        self._graph, self._role, self._ranks = graph, graph.names[index], ranks
+        self._followers = {graph.names[each]: each for each in graph.followers[index]}
+        self._has_conditions = any(graph.roles[each].when for each in graph.followers[index])
+
+    def split(self, output: Any, part: int | None) -> tuple[dict[str, Any], list[Portion] | None]:
+        """The payloads are in order, by the names that errors and the other ranks know them by."""
+        is_plain = type(output) is dict or not isinstance(output, Route | Spread)
+        if is_plain and (part is not None or not self._has_conditions):
+            return {"payload": output}, None
+        if part is not None:
+            raise PayloadError(
+                f"role {self._role} runs in parts here, so it cannot return a {type(output).__name__}"
+            )
+        payloads: dict[str, Any] = {}
+        portions, firsts = [], dict[object, int]()
+        for name, follower, value in self._addressed(output):
+            parts = self._parts(name, follower, value)
+            # Ranks need not agree on which values are the same object.
+            identity = id(value) if self._ranks == 1 else name
+            if identity not in firsts:
+                firsts[identity] = len(payloads)
+                payloads |= parts
+            wanted = () if follower == CLIENT else self._graph.roles[follower].when
+            keys = {
+                key: None for each in parts.values() if wanted and isinstance(each, Mapping) for key in each
+            }
+            if parts:
+                told = telling_keys([key for key in keys if isinstance(key, str)], wanted)
+                portions.append(
+                    Portion(follower, firsts[identity], len(parts) * isinstance(value, Spread), told)
+                )
+        return payloads, portions
+
+    def _addressed(self, output: Any) -> list[tuple[str, int, Any]]:
+        if not isinstance(output, Route):
+            name = "Spread" if isinstance(output, Spread) else "payload"
+            return [(name, follower, output) for follower in self._followers.values() or [CLIENT]]
+        if not isinstance(output.payloads, Mapping):
+            raise PayloadError(
+                f"role {self._role}: a Route takes a dict, not {type(output.payloads).__qualname__}"
+            )
+        valid = self._followers | {CLIENT_NAME: CLIENT}
+        for name in output.payloads:
+            if name not in valid:
+                raise PayloadError(
+                    f"role {self._role} has no follower {name!r}; the nearest is {nearest(str(name), valid)!r}, "
+                    f"and a Route may name {', '.join(valid)}"
+                )
+        if CLIENT_NAME in output.payloads and len(output.payloads) > 1:
+            raise PayloadError(
+                f"role {self._role}: a Route to {CLIENT_NAME} ends the request, so it can name no other"
+            )
+        if not (output.payloads or self._followers):
+            raise PayloadError(f"role {self._role} is the last, so its Route must name {CLIENT_NAME}")
+        return [(f"Route[{name!r}]", valid[name], value) for name, value in output.payloads.items()]
+
+    def _parts(self, name: str, follower: int, value: Any) -> dict[str, Any]:
+        if not isinstance(value, Spread):
+            return {name: value}
+        if follower == CLIENT or not self._graph.followers[follower]:
+            raise PayloadError(
+                f"role {self._role} cannot spread to {self._graph.name(follower)}: a request has one result, "
+                "so a role that runs in parts needs a follower to gather them"
+            )
+        if not isinstance(value.parts, list | tuple):
+            raise PayloadError(
+                f"role {self._role}: a Spread takes a list of dicts, not {type(value.parts).__qualname__}"
+            )
+        if len(value.parts) > SPREAD_PARTS:
+            raise PayloadError(
+                f"role {self._role}: a Spread has {len(value.parts)} parts, and the limit is {SPREAD_PARTS}"
+            )
+        return {f"{name}[{index}]": part for index, part in enumerate(value.parts)}
