@@ -120,6 +120,9 @@ def choice(*words: str) -> Parser:
     return parse
 
 
+transport = choice("auto", "rdma", "tcp")
+
+
 def list_of(parse_item: Parser) -> Parser:
     def parse(value: Any) -> tuple[Any, ...]:
         if not isinstance(value, list):
@@ -127,6 +130,13 @@ def list_of(parse_item: Parser) -> Parser:
         return tuple(map(parse_item, value))
 
     return parse
+
+
+def one_or_more(value: Any) -> tuple[str, ...]:
+    words = value if isinstance(value, list) else [value]
+    if not words or not all(isinstance(word, str) and word.strip() for word in words):
+        raise ValueError('expected a name in quotes, or a list of them such as ["a", "b"]')
+    return tuple(word.strip() for word in words)
 
 
 def table(value: Any) -> dict[str, Any]:

@@ -6,9 +6,9 @@ import msgspec
 
 from disagg_transfer.limits import SMALL_VALUE_BYTES
 from disagg_transfer.wire.common import (
-    Chunk,
     Failure,
     Fetch,
+    Fetched,
     Key,
     Label,
     Message,
@@ -96,6 +96,7 @@ class Welcome(Message):
     max_attempts: int
     canary_mode: str
     canary_checksum: str
+    after: dict[str, list[str]] = {}  # each role's sources, unless the roles form a chain
 
 
 class Accepted(Message):
@@ -128,5 +129,5 @@ class Reply(Message):
 
 
 Question = Cancel | Status | Trace | Flush | Drain | Violations | Probe
-FromClient = Hello | Submit | Withdraw | Reject | Question | Fetch | Chunk | Ping
-ToClient = Welcome | Accepted | Event | Result | Failed | Reply | Fetch | Chunk | Ping | Refused | Stranger
+FromClient = Hello | Submit | Withdraw | Reject | Question | Fetch | Fetched | Ping
+ToClient = Welcome | Accepted | Event | Result | Failed | Reply | Fetch | Fetched | Ping | Refused | Stranger

@@ -1,6 +1,7 @@
 """The types that more than one kind of link carries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
+from itertools import islice
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -10,7 +11,7 @@ from disagg_transfer.limits import CHUNK_BYTES, ERROR_CHARACTERS, ID_CHARACTERS,
 from disagg_transfer.logs import shortened
 
 PROTOCOL_VERSION = 1  # between a client and the controller; it only gains fields
-SERVICE_VERSION = 2  # between the controller, daemons and runners
+SERVICE_VERSION = 3  # between the controller, daemons and runners
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
@@ -24,20 +25,21 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Message(Record, tag=lambda name: name.lower()):
-    """Encoded as a map whose `type` is the class's name in lower case."""
+    """Encoded as a map whose `type` is the class's name in lower case. A test pins those that clients see."""
 
 
 class Seal(Record):
     """Says whose payload this is and what its bytes hash to. See canary/seal.py."""
 
     token: Key
-    hop: Natural
+    maker: Natural = msgspec.field(name="hop")  # 0 for the client, or else its role's place in the file
     attempt: Natural
     previous: Natural
     stamp: Natural = 0
     sampled: bool = False
     checksums: bytes = b""
     digest: Natural = 0
+    sequence: Natural = 0  # among its output's chunks
 
 
 class Origin(Record):
@@ -63,6 +65,21 @@ class Parcel(Record):
             raise ValueError("`size` is not the length of `data`")
         if self.data is None and not (self.ticket and self.size):
             raise ValueError("a payload needs `data`, or a `ticket` and a `size`")
+
+
+class Portion(Record):
+    """The chunks of an output that one follower gets. Without any, each follower gets the only chunk."""
+
+    follower: int  # a role's index, or CLIENT to end the request
+    first: Natural = 0
+    parts: Natural = 0  # if it is a spread: how many, from `first` on
+    keys: list[str] = []  # if the follower has a `when`: those of them that are there, and a few others
+
+
+def telling_keys(keys: Collection[str], wanted: Iterable[str]) -> list[str]:
+    """For a Portion. The others are there so that an error can name the nearest."""
+    others = (key for key in keys if len(key) <= ID_CHARACTERS)
+    return [*(key for key in wanted if key in keys), *islice(others, 32)]
 
 
 class Extent(Record):
@@ -167,7 +184,7 @@ class Fetch(Message):
     size: Annotated[int, msgspec.Meta(ge=1, le=CHUNK_BYTES)]
 
 
-class Chunk(Message):
+class Fetched(Message, tag="chunk"):
     """Answers one Fetch, in order. It is empty if the ticket is no longer known."""
 
     data: bytes

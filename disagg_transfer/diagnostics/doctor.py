@@ -1,0 +1,125 @@
+"""What `doctor` checks: this host against the pools, and the links of a running pipeline."""
+
+import asyncio
+import itertools
+import socket
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from disagg_transfer.client.asynchronous import AsyncClient
+from disagg_transfer.config import Config, RoleConfig
+from disagg_transfer.daemon.memory.layout import Layout
+from disagg_transfer.diagnostics.load import ready_workers
+from disagg_transfer.engine.finding import Finding
+from disagg_transfer.engine.host import check_host, check_rdma_ports, choose_transport
+from disagg_transfer.errors import ConfigError, DisaggError, Overloaded, Unreachable
+from disagg_transfer.wire.keys import split_address
+
+_BUSY_FOR_S = 15.0  # after a failed probe, the target's slot is held until the fence
+_RETRY_S = 0.25
+
+
+def host_findings(config: Config, roles: Sequence[RoleConfig], rdma_device: str | None) -> list[Finding]:
+    """The memlock limit is per process, so the role that locks most decides."""
+    setting = config.transfer.transport
+    findings = check_host(
+        transport=setting,
+        rdma_device=rdma_device,
+        locked_bytes=max(_locked_bytes(config, role) for role in roles),
+        cuda=any(role.pool_device == "cuda" for role in roles),
+    )
+    if setting == "auto" and choose_transport(setting, rdma_device) == "tcp":
+        found = f"{check_rdma_ports(None).found}, so workers here use TCP"
+        findings.append(Finding("RDMA ports", True, 'none, with transport = "auto"', found, ""))
+    return findings
+
+
+def _locked_bytes(config: Config, role: RoleConfig) -> int:
+    """A fence has two windows of the receive pool open for a moment."""
+    layout = Layout.of(config, role)
+    return 0 if role.pool_device == "cuda" else layout.send_bytes + 2 * layout.receive_bytes
+
+
+def pipeline_findings(
+    address: str, key_file: Path | None, patience_s: float, *, must_run: bool
+) -> list[Finding]:
+    """Empty if no controller runs there, unless one must."""
+    try:
+        return uvloop.run(_check_pipeline(AsyncClient(address, key_file, connect_timeout=patience_s)))
+    except (Unreachable, ConfigError) as error:
+        # A host is checked before its pipeline first starts, so silence alone is no failure.
+        if isinstance(error, Unreachable) and not must_run and not _is_listening(address, patience_s):
+            return []
+        fix = "start the controller and check its address; if it has keys, give service.key as --key-file"
+        return [Finding("controller", False, f"an answer from {address}", str(error), fix)]
+
+
+def _is_listening(address: str, patience_s: float) -> bool:
+    try:
+        socket.create_connection(split_address(address), patience_s).close()
+    except OSError:
+        return False
+    return True
+
+
+async def _check_pipeline(client: AsyncClient) -> list[Finding]:
+    async with client:
+        status = await client.status()
+        roles = [role["name"] for role in status["roles"]]
+        # A worker takes one probe at a time.
+        probes = (
+            _probe_from_each(client, ready_workers(status, before), target)
+            for before, after in itertools.pairwise(roles)
+            for target in ready_workers(status, after)
+        )
+        by_target = await asyncio.gather(*probes)
+    return [*(_check_role(status, role) for role in roles), *itertools.chain(*by_target)]
+
+
+def _check_role(status: dict[str, Any], role: str) -> Finding:
+    states = [f"{each['name']} is {each['state']}" for each in status["workers"] if each["role"] == role]
+    return Finding(
+        f"role {role}",
+        ok=bool(ready_workers(status, role)),
+        need="a ready worker",
+        found=", ".join(states) or "no worker",
+        fix=f"start one with `disagg-transfer worker -c FILE --role {role}`, or read its log",
+    )
+
+
+async def _probe_from_each(
+    client: AsyncClient, sources: list[dict[str, Any]], target: dict[str, Any]
+) -> list[Finding]:
+    findings = []
+    for source in sources:
+        error = await _probe(client, source["name"], target["name"])
+        findings.append(
+            Finding(
+                f"write from {source['name']} to {target['name']}",
+                ok=error is None,
+                need="a test payload, sent as requests are, intact in the receive pool's last bytes",
+                found=str(error or "it arrived intact"),
+                fix=f"let the two hosts reach each other's control ports ({source['address']} and "
+                f"{target['address']}) and --data-ports; check each worker's --host and --rdma-device",
+            )
+        )
+    return findings
+
+
+async def _probe(client: AsyncClient, source: str, target: str) -> DisaggError | None:
+    deadline = time.monotonic() + _BUSY_FOR_S
+    while True:
+        try:
+            await client._probe(source, target)
+        except ConfigError:
+            raise  # this key may not ask, which says nothing about the link
+        except DisaggError as error:
+            if not isinstance(error, Overloaded) or time.monotonic() > deadline:
+                return error
+            await asyncio.sleep(_RETRY_S)
+        else:
+            return None
