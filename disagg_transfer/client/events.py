@@ -39,7 +39,6 @@ class _Read:
 class _Replay:
     """A new attempt that has not yet caught up. Its events are kept, in case it turns out to differ."""
 
-    role: str
     attempt: int
     hashes: EventHashes = field(default_factory=EventHashes)
     events: list[wire.Event] = field(default_factory=list)
@@ -48,7 +47,7 @@ class _Replay:
 
 class Events:
     def __init__(self) -> None:
-        self._roles: list[str] = []
+        self._welcome: wire.Welcome | None = None
         self._unread: deque[wire.Event] = deque()
         self._unread_bytes = 0
         self._lost = self._succeeded = False
@@ -56,12 +55,12 @@ class Events:
         self._floors: dict[str, int] = {}  # by role: what is added to the controller's count
         self._alive: dict[str, int] = {}  # by role: every attempt below this one has been replaced
         self._read: dict[str, _Read] = {}
-        self._replay: _Replay | None = None
+        self._replays: dict[str, _Replay] = {}
         self._restarted_role: str | None = None
 
-    def on_sent(self, roles: list[str]) -> None:
+    def on_sent(self, welcome: wire.Welcome) -> None:
         """A controller that has restarted counts attempts anew."""
-        self._roles, self._floors = roles, dict(self._arrived)
+        self._welcome, self._floors = welcome, dict(self._arrived)
 
     def on_event(self, event: wire.Event) -> None:
         self._lost |= self._unread_bytes + _size(event) > BACKLOG_BYTES
@@ -70,7 +69,7 @@ class Events:
         event.attempt += self._floors.get(event.role, 0)
         if event.attempt != self._arrived.get(event.role):
             self._arrived[event.role] = self._alive[event.role] = event.attempt
-            for later_role in self._roles[self._roles.index(event.role) + 1 :]:
+            for later_role in self._roles_after(event.role):
                 self._alive[later_role] = self._arrived.get(later_role, 0) + 1
         self._unread.append(event)
         self._unread_bytes += _size(event)
@@ -98,12 +97,12 @@ class Events:
         return event
 
     def _take_any(self) -> wire.Event | None:
-        if replay := self._replay:
+        for role, replay in list(self._replays.items())[::-1]:
             if replay.size_bytes > BACKLOG_BYTES:
                 raise Overloaded(f"over {BACKLOG_BYTES >> 20} MiB of this attempt were dropped as repeats")
             self._unread.extendleft(reversed(replay.events))
             self._unread_bytes += replay.size_bytes
-            self._replay = None
+            del self._replays[role]
         return self._pop() if self._unread else None
 
     def _take_new(self) -> wire.Event | None:
@@ -111,12 +110,11 @@ class Events:
             self._raise_restarted(self._restarted_role)
         while self._unread:
             role, attempt = self._unread[0].role, self._unread[0].attempt
-            if (replay := self._replay) and replay.attempt < self._alive[replay.role]:
-                replay = self._replay = None
+            self._drop_replaced_replays()
             if attempt < self._alive[role]:
                 self._pop()
-            elif replay and replay.role != role:  # it has ended, with fewer events than were read
-                self._raise_restarted(replay.role)
+            elif ended := [each for each in self._replays if role in self._roles_after(each)]:
+                self._raise_restarted(ended[0])  # with fewer events than were read
             elif (read := self._read.get(role)) and read.attempt != attempt:
                 self._compare(self._pop(), read)
             else:
@@ -128,7 +126,7 @@ class Events:
         return None
 
     def _compare(self, event: wire.Event, read: _Read) -> None:
-        replay = self._replay = self._replay or _Replay(event.role, event.attempt)
+        replay = self._replays.setdefault(event.role, _Replay(event.attempt))
         replay.hashes.add(event.value)
         replay.events.append(event)
         replay.size_bytes += _size(event)
@@ -137,7 +135,19 @@ class Events:
         if not read.hashes.may_begin_with(replay.hashes):
             self._raise_restarted(event.role)
         if replay.hashes.length == read.hashes.length:
-            read.attempt, self._replay = event.attempt, None
+            read.attempt = self._replays.pop(event.role).attempt
+
+    def _drop_replaced_replays(self) -> None:
+        for role in [role for role, replay in self._replays.items() if replay.attempt < self._alive[role]]:
+            del self._replays[role]
+
+    def _roles_after(self, role: str) -> list[str]:
+        assert self._welcome
+        roles, after, found = self._welcome.roles, self._welcome.after, [role]
+        for later in roles[roles.index(role) + 1 :]:
+            if not after or not set(found).isdisjoint(after[later]):
+                found.append(later)
+        return found[1:]
 
     def _pop(self) -> wire.Event:
         self._unread_bytes -= _size(self._unread[0])

@@ -67,7 +67,7 @@ class Submission:
 
     def message(self, welcome: wire.Welcome) -> wire.Submit:
         """Call for each time that it is sent."""
-        self.events.on_sent(welcome.roles)
+        self.events.on_sent(welcome)
         if self.timeout_s is None:
             self.timeout_s = welcome.request_timeout_s
         resubmitted, self.pipeline = self.parcel is not None, welcome.pipeline

@@ -42,8 +42,8 @@ class Graph:
         for role in graph.roles[:-1]:
             if not graph.followers[role.index]:
                 raise ConfigError(
-                    f"role {role.name}: nothing comes after it, and only the last role's output is the result; "
-                    f"add {role.name!r} to a later role's `after`, such as that of {graph.names[-1]!r}"
+                    f"role {role.name}: nothing comes after it, and only the last role's output is the "
+                    f"result; add {role.name!r} to the `after` of a later role, such as {graph.names[-1]!r}"
                 )
         return graph
 

@@ -75,6 +75,16 @@ class Buffer:
         limit = allowance * self._budget_bytes + (reserve if client.input_bytes + size <= reserve else 0)
         return not self.input_bytes or self.input_bytes + size <= limit
 
+    def charge(self, request: Request, size: int) -> bool:
+        """Newcomers are refused at the budget. An accepted request grows until twice that is taken."""
+        if self.input_bytes + size > 2 * self._budget_bytes and self.input_bytes > request.charged_bytes:
+            return False
+        self.input_bytes += size
+        request.charged_bytes += size
+        if request.client:
+            request.client.input_bytes += size
+        return True
+
     def hold(self, request: Request, chunk: Parcel, downloads: Downloads[Request], hashed: bool) -> Held:
         held = Held(self._random.randbytes(16), request, chunk, downloads, hashed)
         self.by_ticket[held.ticket] = held

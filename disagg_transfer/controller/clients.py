@@ -59,9 +59,7 @@ class Clients:
         self.closing = False  # no request is accepted any more
         self._first = {index: Portion(index) for index in graph.followers[CLIENT]}
         self._conditions = {key for index in self._first for key in graph.roles[index].when}
-        self._inline_bytes = INLINE_BYTES * (
-            len(graph.roles) if graph.has_join else 1
-        )  # between roles, at most
+        self._inline_bytes = INLINE_BYTES * (len(graph.roles) if graph.has_join else 1)  # between roles
 
     def on_hello(self, peer: Hashable, hello: wire.Hello) -> None:
         settings, canary = self._config.controller, self._config.canary
@@ -160,9 +158,7 @@ class Clients:
         requests = list(client.requests.values())
         for request in requests:
             request.client, request.abandoned = None, failure is None
-        for request in reversed(
-            requests
-        ):  # last first, so that ending one does not hand its place to the next
+        for request in reversed(requests):  # so that ending one does not hand its place to the next
             self._scheduler.finish(request, failure or Failure("cancelled", "its client went away"))
         for held in client.results.values():
             self._buffer.free(held)
@@ -174,9 +170,9 @@ class Clients:
 
     def tick(self, elapsed_s: float) -> None:
         for request, since in list(self._buffer.awaiting_room.items()):
-            client, waits = request.client, request in self._buffer.awaiting_room
-            in_the_way = client and client.result_bytes and len(client.requests) < len(self._requests)
-            if client and waits and in_the_way and since < self._clock.now - _SUSPEND_AFTER_S:
+            client, maker = request.client, request.result and request.result.output.maker
+            starves = maker and maker.report.starved_jobs and since < self._clock.now - _SUSPEND_AFTER_S
+            if client and starves and client.result_bytes and len(client.requests) < len(self._requests):
                 self._suspend(client)
         for client in list(self.by_peer.values()):
             client.stalled_s = client.stalled_s + elapsed_s if client.results or client.downloads else 0.0
@@ -243,9 +239,7 @@ class Clients:
         client.input_bytes += request.charged_bytes
         if submit.watch:
             self._outbox.append((client.peer, wire.Accepted(request.token)))
-        if (
-            earlier is not client and request.emitted
-        ):  # some events may have gone down with the old connection
+        if earlier is not client and request.emitted:  # events may have gone down with the old connection
             self._scheduler.start_over(request)
         self._scheduler.advance(request, self._first)
         return True

@@ -8,7 +8,6 @@ import logging
 import math
 import random
 from collections.abc import Callable, Hashable, Iterable
-from functools import partial
 from typing import Any
 
 from msgspec import to_builtins
@@ -53,19 +52,11 @@ _MAY_END_A_DRAIN = frozenset((from_worker.Report, from_worker.Done, from_worker.
 
 
 class ControllerCore:
-    def __init__(
-        self,
-        config: Config,
-        source: random.Random,
-        observer: PhaseObserver | None = None,
-    ) -> None:
+    def __init__(self, config: Config, source: random.Random, observer: PhaseObserver | None = None) -> None:
         self.config, self.bad_messages = config, 0
         self.outbox: Outbox = []
-        self.graph, self.clock, self.requests = graph, clock, requests = (
-            Graph.of(config),
-            Clock(),
-            Requests(),
-        )
+        graph, clock, requests = Graph.of(config), Clock(), Requests()
+        self.graph, self.clock, self.requests = graph, clock, requests
         ids, outbox, mode = new_ids(source), self.outbox, config.canary.mode
         self.placements = placements = [Placement(role.policy) for role in config.roles]
         self.workers = workers = Workers(config, graph, clock, outbox)
@@ -140,7 +131,7 @@ class ControllerCore:
                 if worker.held_flushes and worker.gone_at is None:
                     self.calls.release_flushes(worker)
                     self.scheduler.dispatch(self.placements[worker.role.index])
-                if worker.report.state == "draining" and kind in _MAY_END_A_DRAIN:
+                if worker.report.state == "draining" and kind in _MAY_END_A_DRAIN and not worker.jobs:
                     self.drains.review(worker)
             elif (client := self.clients.by_peer.get(peer)) and (on_client := self._from_client.get(kind)):
                 on_client(client, message)
@@ -223,17 +214,11 @@ class ControllerCore:
     def status(self) -> dict[str, Any]:
         everyone = [*self.workers.by_name.values(), *self.workers.gone.values()]
         everyone.sort(key=lambda worker: (worker.role.index, worker.name))
+        roles = zip(self.graph.roles, self.placements, self.outcomes.totals, strict=True)
         return {
             "pipeline": self.config.name,
             "requests": reports.describe_requests(self.requests),
-            "roles": list(
-                map(
-                    partial(reports.describe_role, self.graph),
-                    self.graph.roles,
-                    self.placements,
-                    self.outcomes.totals,
-                )
-            ),
+            "roles": [reports.describe_role(self.graph, *each) for each in roles],
             "workers": [reports.describe_worker(worker) for worker in everyone],
             "clients": len(self.clients.by_peer),
             "buffered_bytes": self.buffer.input_bytes + self.buffer.result_bytes,
@@ -251,6 +236,7 @@ class ControllerCore:
         task, message = request.current, f"the deadline passed in state {reports.state_of(request)}"
         if task.assignment:
             message += f" on {task.assignment.worker.name}"
+            self._shedding.on_late(task)
         elif request.client and request in request.client.suspended:
             message += ": its client had yet to read its earlier results"
         elif not self.placements[task.role.index].places:

@@ -4,7 +4,7 @@ import logging
 from collections import deque
 
 from disagg_transfer.basics import Clock
-from disagg_transfer.controller.placement import FAILURES_IN_A_ROW, Placement
+from disagg_transfer.controller.placement import RECENT_JOBS, Placement
 from disagg_transfer.controller.workers import Worker
 from disagg_transfer.logs import about
 from disagg_transfer.wire.common import Violation
@@ -15,6 +15,9 @@ STRIKES = 5
 STRIKES_WITHIN_S = 60.0
 BENCHED_FOR_S = 300.0
 KEPT_VIOLATIONS = 1000
+_FAILURES_IN_A_ROW = 3
+_UNLIKELY = 0.001
+_AT_ONCE_S = 1.0
 _LONGEST_REST_S = 30.0
 
 
@@ -38,23 +41,27 @@ class Health:
             if len(strikes) >= STRIKES and strikes.pop(0) > now - STRIKES_WITHIN_S:
                 self._bench(worker, BENCHED_FOR_S, "keeps producing violations")
 
-    def on_failure(self, worker: Worker) -> None:
+    def on_job_ended(self, worker: Worker, failed: bool) -> None:
         """A worker that fails at once always has the shortest queue, and would fail most requests."""
-        worker.failures += 1
-        if worker.failures < FAILURES_IN_A_ROW or worker.benched_until > self._clock.now:
+        worker.failed.append(failed)
+        del worker.failed[:-RECENT_JOBS]
+        if not failed:
+            worker.rests = 0
             return
-        placement = self._placements[worker.role.index]
-        if any(other.in_rotation and other.failures < FAILURES_IN_A_ROW for other in placement.workers):
-            self._bench(
-                worker, min(2.0**worker.rests, _LONGEST_REST_S), f"failed {worker.failures} jobs in a row"
-            )
-            worker.rests += 2.0**worker.rests < _LONGEST_REST_S
-            return
-        for each in placement.workers:  # all fail, so the requests are more likely at fault
-            each.failures = each.rests = 0
-            placement.rank(each)
+        in_a_row = [*reversed(worker.failed), False].index(False)
+        workers = self._placements[worker.role.index].workers
+        others = (each.failed or [False] for each in workers if each.in_rotation and each is not worker)
+        share = min((sum(each) / len(each) for each in others), default=1.0)  # that the requests explain
+        if in_a_row >= _FAILURES_IN_A_ROW and share**in_a_row < _UNLIKELY and not worker.benched_until:
+            rest_s = min(2.0**worker.rests, _LONGEST_REST_S)
+            worker.rests += rest_s < _LONGEST_REST_S
+            self._bench(worker, rest_s, f"failed {in_a_row} jobs in a row")
 
     def tick(self, worker: Worker) -> None:
+        lately = self._clock.now - _AT_ONCE_S
+        if worker.rests and any((job.started_at or lately) < lately for job in worker.jobs.values()):
+            worker.rests = 0
+            self._placements[worker.role.index].rank(worker)
         if 0 < worker.benched_until <= self._clock.now:
             worker.benched_until = 0.0
             self._placements[worker.role.index].review_rotation(self._clock.now)

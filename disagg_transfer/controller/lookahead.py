@@ -7,13 +7,12 @@ less time than a message's round trip it is sent more, so that they share messag
 import math
 from collections.abc import Iterator
 
-from disagg_transfer.controller.placement import Placement, fits, may_join
+from disagg_transfer.controller.placement import PATIENCE_S, Placement, fits, may_join
 from disagg_transfer.controller.tasks import Assignment
 from disagg_transfer.controller.workers import Worker
 from disagg_transfer.limits import LOOKAHEAD_JOBS, PREFETCHED_JOBS
 from disagg_transfer.wire.common import Timings
 
-PATIENCE_S = 0.1
 _QUICK_JOB_S = 0.002
 
 
@@ -33,6 +32,8 @@ def recalls(placement: Placement, now: float) -> list[Assignment]:
         is_free = worker.rank and worker.load < worker.registration.concurrency
         worker.free_since = min(worker.free_since, now) if is_free else math.inf
     free = {worker: worker.load for worker in placement.workers if worker.free_since <= now - PATIENCE_S}
+    if any(task.group_limit == 1 for task in placement.heads):
+        free = {}  # a worker is being emptied for it
     found = []
     for worker in dict.fromkeys(job.worker for job in placement.unstarted):
         places = worker.registration.concurrency
@@ -49,7 +50,7 @@ def recalls(placement: Placement, now: float) -> list[Assignment]:
 
 
 def _stuck(worker: Worker, now: float) -> Iterator[tuple[int, Assignment]]:
-    for position, job in enumerate(worker.jobs.values()):
+    for position, job in enumerate(worker.jobs.values(), worker.report.stale_jobs):
         waits = job.task and job.task.state == "ready" and not job.recalled_for
         if position and waits and job.assigned_at <= now - PATIENCE_S:
             yield position, job

@@ -50,7 +50,7 @@ class Outcomes:
         if job and job.started_at is None:
             scheduler.on_started(worker, done)
         lookahead.pace(worker, done.timings, self._placements[index])
-        worker.failures = worker.rests = 0
+        self._health.on_job_ended(worker, failed=False)
         if job and (task := scheduler.close(job, "done")):
             job.timings, totals = done.timings, self.totals[index]
             seconds = done.timings.by_phase(job.assigned_at - job.queued_at)
@@ -73,7 +73,7 @@ class Outcomes:
             lookahead.pace(worker, None, self._placements[worker.role.index])
         if job := worker.jobs.get(ended.job):
             if job.task and ended.retry != "crashed" and ended.failure and ended.failure.kind == "handler":
-                self._health.on_failure(worker)
+                self._health.on_job_ended(worker, failed=True)
             self._end(job, ended)
         self._scheduler.dispatch(self._placements[worker.role.index])
 

@@ -9,9 +9,9 @@ from disagg_transfer.controller.workers import Worker
 from disagg_transfer.limits import BACKLOG_BYTES, PREFETCHED_JOBS
 
 UNREAD_BYTES = BACKLOG_BYTES // 2  # at the whole of it, a worker would count as not reading
-FAILURES_IN_A_ROW = 3  # from then on a worker gets one job at a time
 _MAY_RETURN_FOR_S = 60.0
 RECENT_JOBS = 16
+PATIENCE_S = 0.1  # with a job that waits at a worker
 
 _Entry = tuple[int, int, Task]  # with its request's number and its part
 
@@ -20,9 +20,7 @@ def has_room(worker: Worker) -> bool:
     if worker.held_flushes or worker.isolating or worker.unread_bytes >= UNREAD_BYTES:
         return False
     places = worker.registration.concurrency + PREFETCHED_JOBS + worker.lookahead
-    return len(worker.jobs) + worker.report.stale_jobs < (
-        places if worker.failures < FAILURES_IN_A_ROW else 1
-    )
+    return len(worker.jobs) + worker.report.stale_jobs < (1 if worker.rests else places)
 
 
 def fits(task: Task, worker: Worker) -> bool:
@@ -57,8 +55,11 @@ class Placement:
         # Tasks that no worker with room has suited, by what they need, so that they hold up no others.
         self.lanes: dict[Hashable, list[_Entry]] = {}
         self.unstarted: dict[Assignment, None] = {}  # at the workers, and still wanted
-        self.recent: deque[Assignment] = deque(maxlen=RECENT_JOBS)  # done; for shedding.py, as is the next
+        self.recent: deque[Assignment] = deque(
+            maxlen=RECENT_JOBS
+        )  # done; for shedding.py, as are the next two
         self.ran_in_a_row = RECENT_JOBS  # jobs since a request went past this role
+        self.youngest_next = False
         self.places = 0  # how many jobs can run at once
         self.uses_draining = False  # the whole pipeline is closing, so no other worker will come
         self._score = _SCORES[policy]
@@ -133,15 +134,16 @@ class Placement:
         if not self._with_room:
             return None
         emptying = None  # for a task that must run alone
-        for lane in self.lanes.values():
+        for lane in sorted(self.lanes.values()) if self.lanes else ():
             task = lane[0][2]
             if worker := self._choose(task, emptying):
                 self.remove(task)
                 return task, worker
             if task.group_limit == 1 and not emptying:
                 emptying = min(self._candidates(task), key=lambda worker: worker.load, default=None)
-        while self.queue:
-            task = (entry := self.queue.pop(0))[2]
+        while self.queue and not (len(self._with_room) == 1 and self._with_room[0][2] is emptying):
+            entry, self.youngest_next = self.queue.pop(-self.youngest_next), False
+            task = entry[2]
             if worker := self._choose(task, emptying):
                 return task, worker
             needs = task.avoid, task.group_limit, tuple(fits(task, worker) for worker in self.workers)
@@ -160,7 +162,10 @@ class Placement:
                 self._picks += 1
                 worker.picked = self._picks
                 return worker
-        return None
+        if is_plain or self._candidates(task):
+            return None
+        benched = (each for each in self.workers if self._is_able(each) and has_room(each))
+        return next((each for each in benched if fits(task, each) and may_join(task, each)), None)
 
     def _candidates(self, task: Task) -> list[Worker]:
         """A retry goes to another worker if there is one."""

@@ -29,6 +29,7 @@ from disagg_transfer.wire.common import Failure, Parcel, Portion
 log = logging.getLogger(__name__)
 
 _REVIEW_AFTER_S = 0.005
+_PART_BYTES = 2048  # about what the books of one take
 _GUARDS_BYTES = 1024  # at most, between two inputs in one slot
 
 
@@ -170,7 +171,7 @@ class Scheduler:
             job.arrived_at = now
             self._move(task, "ready", shown=len(worker.jobs) > 1)
         placement.rank(worker)
-        if len(worker.jobs) > 1 and self.review_at == math.inf:
+        if (behind or len(worker.jobs) > 1) and self.review_at == math.inf:
             self.review_at = now + _REVIEW_AFTER_S
 
     def on_arrived(self, worker: Worker, message: wire.Arrived) -> None:
@@ -242,10 +243,8 @@ class Scheduler:
 
     def refuse_if_too_large(self, task: Task) -> bool:
         if workers := self._placements[task.role.index].too_small(task):
-            role, limits = (
-                task.role.name,
-                max((each.registration for each in workers), key=lambda each: each.largest_input_bytes),
-            )
+            role = task.role.name
+            limits = max((each.registration for each in workers), key=lambda each: each.largest_input_bytes)
             sizes = limits.receive_pool_bytes, limits.overflow_bytes
             failure = wire.too_large(task.input_bytes, f"role {role}", "receive_pool", *sizes)
             if task.input_bytes <= limits.largest_input_bytes:
@@ -291,21 +290,21 @@ class Scheduler:
 
     def _spread(self, whole: Task, given: routing.Given) -> list[Task]:
         request, role = whole.request, whole.role
-        spreads = [
-            (output.task.role.name, portion.parts)
-            for output, portion in given
-            if portion.parts and output.task
-        ]
+        spreads = {output.task.role.name: each.parts for output, each in given if each.parts and output.task}
+        count, failure = max(spreads.values()), None
         if len(spreads) > 1:
-            reason = f"{spreads[0][0]} and {spreads[1][0]} both gave it a Spread, and only one source may"
-            self.finish(
-                request,
-                Failure("failed", f"role {role.name}: {reason}", "handler", role.name, "", "PayloadError"),
+            reason = (
+                f"role {role.name}: {' and '.join(spreads)} each gave it a Spread, and only one source may"
             )
+            failure = Failure("failed", reason, "handler", role.name, error_type="PayloadError")
+        elif not self._buffer.charge(request, count * _PART_BYTES):
+            failure = Failure(
+                "overloaded", "the parts of active requests fill controller.buffer", role=role.name
+            )
+        if failure:
+            self.finish(request, failure)
             return []
-        parts = [
-            Task(request, role, part, whole.attempts, charges=whole.charges) for part in range(spreads[0][1])
-        ]
+        parts = [Task(request, role, part, whole.attempts, charges=whole.charges) for part in range(count)]
         request.tasks[role.index] = parts
         return parts
 
@@ -381,18 +380,17 @@ class Scheduler:
             return
         chunk, held, request.held_result = request.result, request.held_result, None
         assert chunk and chunk.parcel and chunk.output.maker
-        payload = chunk.parcel
+        payload, maker = chunk.parcel, chunk.output.maker
         if held:
             if unfetched := client.results.get(request.token):
                 self._buffer.free(unfetched)
-            client.results[request.token], payload = (
-                held,
-                Parcel(payload.size, payload.seal, ticket=held.ticket),
-            )
-        result = to_client.Result(request.token, payload, chunk.output.maker.name)
+            client.results[request.token] = held
+            payload = Parcel(payload.size, payload.seal, ticket=held.ticket)
+        result = to_client.Result(request.token, payload, maker.name)
         for (task, *_), count in zip(request.tasks, request.attempts, strict=True):
-            # One that has been skipped since it ran counts as having run again, so that its events are void.
-            if (count := count + (count and task.state == "skipped")) > 1:
+            # One that has been left out since it ran counts as having run again, so that its events are void.
+            left_out = task.state == "skipped" or maker.role.index in self._graph.ancestors[task.role.index]
+            if (count := count + (count and left_out)) > 1:
                 result.attempts[task.role.name] = count
         self._outbox.append((client.peer, result))
 

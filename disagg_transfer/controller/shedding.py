@@ -6,7 +6,7 @@ Without this, an overloaded role starts each request just before it expires, and
 from collections.abc import Iterator
 
 from disagg_transfer.config.graph import Graph
-from disagg_transfer.controller.placement import RECENT_JOBS, Placement
+from disagg_transfer.controller.placement import PATIENCE_S, RECENT_JOBS, Placement
 from disagg_transfer.controller.tasks import Task
 
 _FEWEST_SAMPLES = 3
@@ -15,14 +15,69 @@ _IDLE_S = 1.0  # the work that comes after such a pause may be of another kind
 _SHORTEST_PERIOD_S, _LONGEST_PERIOD_S = 0.005, 0.05
 
 
-def _turn_s(placement: Placement) -> float:
+class Shedding:
+    def __init__(self, graph: Graph, placements: list[Placement]) -> None:
+        self._graph, self._placements = graph, placements
+        self.period_s = _LONGEST_PERIOD_S  # until it should look again
+
+    def hopeless(self, now: float, next_deadline: float) -> Iterator[tuple[Task, str]]:
+        """With the reason. The last in a line has nobody to give way to, so it is tried."""
+        self.period_s = _LONGEST_PERIOD_S
+        for index, placement in enumerate(self._placements):
+            at_workers = _waiting_at_workers(placement, now)
+            count = len(at_workers) + len(placement.queue) + sum(map(len, placement.lanes.values()))
+            if count < 2 or not placement.places:
+                continue
+            times, since = _recent_work(placement)
+            if not times:
+                continue
+            interval_s, own_s = _quantile(times, 0.5) / placement.places, _quantile(times, 0.75)
+            period_s = min(max((own_s + count * interval_s) / 20, _SHORTEST_PERIOD_S), _LONGEST_PERIOD_S)
+            need_s = _MARGIN * (own_s + self._after_s(index, since)) + period_s
+            if now + count * interval_s + need_s + 2 * _LONGEST_PERIOD_S <= next_deadline:
+                continue
+            self.period_s = min(self.period_s, period_s)
+            lines = [[task for _, _, task in line] for line in (placement.queue, *placement.lanes.values())]
+            for line in (at_workers + lines[0], *lines[1:]):
+                ahead = 0
+                for task in line[:-1]:
+                    # Shedding a job that has been sent leaves a gap at its worker, so the queue is stricter.
+                    expected_s = ahead * interval_s + need_s + (0 if task.assignment else 2 * period_s)
+                    if expected_s <= (left_s := task.request.deadline - now):
+                        ahead += 1
+                        continue
+                    why = f"behind {ahead} waiting requests, this one would take about {expected_s:.3g} s"
+                    yield task, f"role {task.role.name} is overloaded: {why}, and has {left_s:.3g} s"
+
+    def on_late(self, task: Task) -> None:
+        """A worker had it at its deadline. While all end so there is nothing to judge by: try a fresh one."""
+        placement = self._placements[task.role.index]
+        placement.youngest_next = bool(placement.queue) and not _recent_work(placement)[0]
+
+    def _after_s(self, index: int, since: float) -> float:
+        followers = self._graph.followers[index]
+        turns = (_turn_s(self._placements[each], since) + self._after_s(each, since) for each in followers)
+        return max(turns, default=0.0)
+
+
+def _waiting_at_workers(placement: Placement, now: float) -> list[Task]:
+    """None while a worker is idle, since they are about to be recalled for it."""
+    if not placement.unstarted or any(each.in_rotation and not each.load for each in placement.workers):
+        return []
+    left_lying = now - PATIENCE_S  # by a runner that takes fewer jobs than it has places
+    jobs = (job for job in placement.unstarted if job.behind or (job.arrived_at or now) < left_lying)
+    return [job.task for job in jobs if job.task]
+
+
+def _turn_s(placement: Placement, since: float) -> float:
     """From a job's assignment to its end, on the slow side. Nothing, for a role that some requests skip."""
     jobs = placement.recent if placement.ran_in_a_row >= RECENT_JOBS else ()
-    return _quantile([(job.ended_at or 0) - job.assigned_at for job in jobs], 0.75)
+    turns = [job.ended_at - job.assigned_at for job in jobs if job.ended_at and job.ended_at >= since]
+    return _quantile(turns, 0.75)
 
 
-def _work_s(placement: Placement) -> list[float]:
-    """What each job since the role's last pause took of a place. Empty if there are too few."""
+def _recent_work(placement: Placement) -> tuple[list[float], float]:
+    """What each job since the role's last pause took of a place, or nothing for too few; and since when."""
     open_jobs = (job for worker in placement.workers for job in worker.jobs.values())
     busy_since, times = min((job.queued_at for job in open_jobs), default=0.0), []
     for job in reversed(placement.recent):
@@ -31,42 +86,7 @@ def _work_s(placement: Placement) -> list[float]:
             break
         busy_since = min(busy_since, job.queued_at)
         times.append(max(job.ended_at - job.started_at, job.timings.transfer_s))
-    return times if len(times) >= _FEWEST_SAMPLES else []
-
-
-class Shedding:
-    def __init__(self, graph: Graph, placements: list[Placement]) -> None:
-        self._graph, self._placements = graph, placements
-        self.period_s = _LONGEST_PERIOD_S  # until it should look again
-
-    def hopeless(self, now: float, next_deadline: float) -> Iterator[tuple[Task, str]]:
-        """With the reason. A task that has been given a free place is always tried."""
-        self.period_s = _LONGEST_PERIOD_S
-        for index, placement in enumerate(self._placements):
-            behind = [job.task for job in placement.unstarted if job.behind and job.task]
-            count = len(behind) + len(placement.queue) + sum(map(len, placement.lanes.values()))
-            if not (count and placement.places and (times := _work_s(placement))):
-                continue
-            interval_s, own_s = _quantile(times, 0.5) / placement.places, _quantile(times, 0.75)
-            period_s = min(max((own_s + count * interval_s) / 20, _SHORTEST_PERIOD_S), _LONGEST_PERIOD_S)
-            need_s = _MARGIN * (own_s + self._after_s(index)) + period_s
-            if now + count * interval_s + need_s + _LONGEST_PERIOD_S <= next_deadline:
-                continue
-            self.period_s, ahead = min(self.period_s, period_s), 0
-            for task in (*behind, *placement.queued):
-                left_s = task.request.deadline - now
-                if (expected_s := ahead * interval_s + need_s) <= left_s:
-                    ahead += 1
-                else:
-                    reason = f"role {task.role.name} is overloaded: behind {ahead} waiting requests"
-                    yield (
-                        task,
-                        f"{reason}, this one would take about {expected_s:.3g} s, and has {left_s:.3g} s",
-                    )
-
-    def _after_s(self, index: int) -> float:
-        followers = self._graph.followers[index]
-        return max((_turn_s(self._placements[each]) + self._after_s(each) for each in followers), default=0.0)
+    return times if len(times) >= _FEWEST_SAMPLES else [], busy_since - _IDLE_S
 
 
 def _quantile(times: list[float], share: float) -> float:

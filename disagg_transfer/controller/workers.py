@@ -50,8 +50,8 @@ class Worker(Entity):
     starved: tuple[int, float] = 0, 0.0  # for stalls.py: which job, and since when
     # For health.py:
     strikes: list[float] = []
-    failures: int = 0  # in a row
-    rests: int = 0
+    failed: list[bool] = []  # each of its last jobs
+    rests: int = 0  # since its last good job; after one, it gets a job at a time
     benched_until: float = 0.0
     # For drains.py:
     dismissed: bool = False

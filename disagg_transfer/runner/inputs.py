@@ -64,9 +64,8 @@ class Inputs:
             return merged.holder(key) if isinstance(merged, Merged) else merged
         found = self._sources.get(source)
         if found is None:
-            raise PayloadError(
-                f"this job has no payload from {source!r}; the nearest is {nearest(str(source), self._sources)!r}"
-            )
+            hint = f"the nearest is {nearest(str(source), self._sources)!r}"
+            raise PayloadError(f"this job has no payload from {source!r}; {hint}")
         if isinstance(found, list):
             raise PayloadError(f"role {source} ran in parts; call this on one of job.sources[{source!r}]")
         return found

@@ -58,8 +58,8 @@ class Router:
         for name in output.payloads:
             if name not in valid:
                 raise PayloadError(
-                    f"role {self._role} has no follower {name!r}; the nearest is {nearest(str(name), valid)!r}, "
-                    f"and a Route may name {', '.join(valid)}"
+                    f"role {self._role} has no follower {name!r}; the nearest is "
+                    f"{nearest(str(name), valid)!r}, and a Route may name {', '.join(valid)}"
                 )
         if CLIENT_NAME in output.payloads and len(output.payloads) > 1:
             raise PayloadError(

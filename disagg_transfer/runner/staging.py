@@ -20,7 +20,7 @@ def slot_output(
 ) -> Output:
     """`slots` are the adopted ones, then the lease whose slot `place` is to be written.
 
-    What is not hashed here, the daemon hashes. Keep them until the message that names their leases has been posted.
+    Keep them until the message that names their leases is posted. What is not hashed here, the daemon hashes.
     """
     output, buffers = (
         Output(stamp, leases=[slot.lease.id for slot in slots], slot=place),

@@ -17,10 +17,9 @@ Owner = TypeVar("Owner")
 class Download(Generic[Owner]):
     ticket: bytes
     size: int
-    write: Callable[[int, bytes], None]
+    write: Callable[[int, bytes], None] | None  # None once it is over
     owner: Owner
     asked: int = 0
-    over: bool = False
     whole: bool = True  # False if the far end no longer had it
 
 
@@ -40,7 +39,7 @@ class Downloads(Generic[Owner]):
         self._ask()
 
     def cancel(self, download: Download[Owner]) -> None:
-        download.over = True
+        download.write = None  # it keeps the memory alive, and the far end may never answer
         self._waiting.pop(download, None)
 
     def on_fetched(self, fetched: Fetched) -> Download[Owner] | None:
@@ -48,7 +47,7 @@ class Downloads(Generic[Owner]):
         if not self._asked:
             return None
         (download, fetch), ended = self._asked.popleft(), None
-        if not download.over:
+        if download.write:
             download.whole = len(fetched.data) == fetch.size
             if download.whole:
                 download.write(fetch.offset, fetched.data)

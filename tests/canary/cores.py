@@ -88,11 +88,11 @@ class Worker:
         if len(data) <= INLINE_BYTES:
             output.data = data
         else:
-            self.tell(local.Reserve(1, len(data), job.job))
+            self.tell(local.Reserve(1, [len(data)], job.job))
             (answer,) = self._heard(local.Answer)
             (part,), output.leases = answer.lease.extents, [answer.lease.id]
             self.memory[part.segment].view[part.offset : part.offset + part.size] = data
-        self.tell(local.Finish(job.job, output), *map(local.Release, [*output.leases, job.inputs[0].id]))
+        self.tell(local.Finish(job.job, [output]), *map(local.Release, [*output.leases, job.inputs[0].id]))
         return data
 
     def work(self, size=SIZE):

@@ -104,7 +104,7 @@ def test_a_sender_is_not_blamed_for_a_copy_that_went_bad_after_it_had_passed_its
         cores.submit(str(number))
         sender, job = next((cores[name], job) for name in ("a-0", "a-1") if (job := cores[name].take()))
         sender.finish(job)
-        assert sender.core.chunks.evict()
+        assert sender.core.chunks.evict(temporary=False)
         cores["b-0"].damage(cores["b-0"].arrived[0])
         cores.advance(2)
         work_until_idle(cores)

@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from disagg_transfer import Overloaded, Restarted
 from disagg_transfer.client import event_hashes
@@ -12,13 +13,14 @@ from disagg_transfer.limits import BACKLOG_BYTES, MIB
 from disagg_transfer.payload import pack_value
 from disagg_transfer.wire import client as wire
 
-ROLES = ["a", "b"]
+WELCOME = wire.Welcome("pipeline", ["a", "b"], 60, 3, "raise", "full")
+DIAMOND = {"a": ["@client"], "b": ["a"], "c": ["a"], "d": ["b", "c"]}
 
 
 class Reader(Events):
-    def __init__(self):
+    def __init__(self, after=None):
         super().__init__()
-        self.on_sent(ROLES)
+        self.on_sent(replace(WELCOME, roles=list(after), after=after) if after else WELCOME)
 
     def emit(self, role, attempt, *values):
         for value in values:
@@ -42,6 +44,15 @@ def test_each_role_s_repeats_are_dropped_when_the_request_starts_over():
     assert reader.emit("a", 2, "x").emit("b", 2, 0, 1).read() == [("b", 1, 1)]
 
 
+def test_branches_neither_replace_nor_end_each_other_s_events():
+    reader = Reader(DIAMOND).emit("c", 1, 0, 1).emit("b", 1, "x", "y")
+    assert len(reader.read()) == 4
+    assert reader.emit("b", 2, "x").emit("c", 1, 2).read() == [("c", 1, 2)]
+    assert reader.emit("c", 2, 0).emit("b", 2, "y", "z").read() == [("b", 1, "z")]
+    with pytest.raises(Restarted, match="role c ran again"):
+        reader.emit("d", 1, "joined").read()
+
+
 def test_a_third_attempt_repeats_what_was_read_of_both_before_it():
     reader = having_read("b", 0, 1)
     assert reader.emit("b", 2, 0).read() == []
@@ -57,7 +68,7 @@ def test_unread_events_of_a_replaced_attempt_are_skipped_with_those_of_later_rol
 
 def test_a_restarted_controller_s_first_attempt_is_a_new_one():
     reader = having_read("b", 0)
-    reader.on_sent(ROLES)
+    reader.on_sent(WELCOME)
     assert reader.emit("b", 1, 0, 1).read() == [("b", 1, 1)]
     reader.on_result({"a": 1, "b": 1})
     assert reader.read() == []
@@ -69,7 +80,7 @@ def test_a_restarted_controller_s_first_attempt_is_a_new_one():
         pytest.param(lambda reader: reader.emit("a", 2, 0).emit("b", 1, 0), id="the next role emits"),
         pytest.param(lambda reader: reader.emit("a", 2, 0).on_result({}), id="the result comes"),
         pytest.param(lambda reader: reader.on_result({"a": 2}), id="it emits none"),
-        pytest.param(lambda reader: (reader.on_sent(ROLES), reader.on_result({})), id="none when resent"),
+        pytest.param(lambda reader: (reader.on_sent(WELCOME), reader.on_result({})), id="none when resent"),
     ],
 )
 def test_an_attempt_that_ends_with_fewer_events_differs(ending):

@@ -49,7 +49,7 @@ def test_a_stuck_event_loop_is_reported(monkeypatch):
     async def block_the_loop():
         service = Service()
         service.set_ready(True)
-        with endpoints.Endpoints("127.0.0.1", 0, service) as server, ThreadPoolExecutor() as threads:
+        with endpoints.Endpoints("127.0.0.1", 0, service, []) as server, ThreadPoolExecutor() as threads:
             server.start(list)
             time.sleep(endpoints.STUCK_AFTER_S)
             paths = ("/healthz", "/readyz", "/metrics")

@@ -12,7 +12,7 @@ from disagg_transfer.wire.common import PROTOCOL_VERSION, Decoder, Fetch, Fetche
 from disagg_transfer.wire.downloads import Download, Downloads
 from tests.simulator.controller import Connection
 from tests.simulator.runner import INLINE_BYTES
-from tests.simulator.world import Process, content, runs_in
+from tests.simulator.world import RUNS, Process, content, runs_in
 
 FROM_CONTROLLER = Decoder(wire.ToClient)
 
@@ -27,8 +27,8 @@ class Client(Process):
 
     def submit(self, timeout_s, name=None, **fields):
         name = name or f"request-{next(self.world.ids)}"
-        token, size = name.encode().ljust(8), self.world.size()
-        data = content(name, CLIENT, size)
+        token, size = name.encode().ljust(8), max(self.world.size() // self.world.routes.divisor, RUNS.size)
+        data = content(name, (CLIENT, 0), size)
         seal = (
             signed(Seal(token, 0, 1, 0, checksums=inline_checksum(data)), size)
             if self.world.damages
@@ -80,7 +80,7 @@ class Client(Process):
                     self._last_runs[message.token, message.role] = run
                 case Fetch():
                     submit, _ = self.open.get(message.ticket, (None, None))
-                    data = content(submit.request_id, CLIENT, submit.payload.size) if submit else b""
+                    data = content(submit.request_id, (CLIENT, 0), submit.payload.size) if submit else b""
                     self.connection.send(Fetched(data[message.offset : message.offset + message.size]))
                 case Fetched():
                     if download := self._downloads.on_fetched(message):
@@ -121,9 +121,11 @@ class Client(Process):
 
     def _check(self, token, data):
         roles = self.world.graph.names
-        runs = runs_in(data, self.open[token][0].request_id, len(roles) - 1, "a client")
+        runs = runs_in(data, self.open[token][0].request_id, (len(roles) - 1, 0), "a client")
         for role, run in zip(roles, runs, strict=False):
-            assert self._last_runs.get((token, role), run) == run, "the result is not that of the last events"
+            if run in self.world.routes.runs:  # else it ran in parts, or the result holds none of its work
+                last = self._last_runs.get((token, role), run)
+                assert last == run, "the result is not that of the last events"
         self._settle(token, "done")
 
     def _settle(self, token, outcome):

@@ -18,7 +18,7 @@ FROM_ANYONE = Decoder(FromClient | FromWorker)
 class Controller(Process):
     def __init__(self, world, config):
         super().__init__(world)
-        self.core = ControllerCore(config, world.random, graph=world.graph)
+        self.core = ControllerCore(config, world.random)
         self.connections = {}
         self._waiting, self._wake_at = Waiting(world), math.inf
         world.controller, world.graph = self, self.core.graph

@@ -1,8 +1,11 @@
 """A runner that checks every byte it is given, for as long as it holds it, and misbehaves at random."""
 
+import itertools
+
+from disagg_transfer.config.graph import CLIENT
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import SERVICE_VERSION, Decoder, Failure, Refused, encode
-from tests.simulator.world import Channel, Process, content, runs_in
+from tests.simulator.world import RUNS, Channel, Process, content, runs_in
 
 FROM_DAEMON = Decoder(local.ToRunner)
 INLINE_BYTES = 1000
@@ -93,51 +96,69 @@ class Runner(Process):
 
     def _read_inputs(self, offer):
         """Returns the runs that this job's output will contain, and what releases its inputs."""
-        sources = self.world.graph.roles[self._index].sources
-        read = [
-            self._read(lease, offer.request_id, each)
-            for lease, each in zip(offer.inputs, sources, strict=True)
-        ]
-        by_role = [{*runs} - {0} for runs in zip(*(runs for runs, _ in read), strict=True)]
+        routes, seen, releases, parts = self.world.routes, [], [], {}
+        for lease in offer.inputs:
+            runs, source, sequence = list(RUNS.unpack_from(self._views(lease)[0])), lease.source, 0
+            if run := source != CLIENT and routes.runs.get(runs[source]):
+                portion = run.portion(self._index)
+                assert portion, "a job has an input that was not for it"
+                assert not portion.parts or portion.parts == offer.parts, "a spread has other parts"
+                assert lease.listed == (run.part is not None)
+                sequence = portion.first + (offer.part if portion.parts else 0)
+            releases.append(self._read(lease, offer.request_id, (source, sequence))[1])
+            if lease.listed:
+                parts.setdefault(source, []).append(runs[source])
+                runs[source] = 0
+            seen.append(runs)
+        by_role = [{*runs} - {0} for runs in zip(*seen, strict=True)]
+        for source, jobs in parts.items():
+            assert [routes.runs[job].part for job in jobs] == [*range(routes.runs[jobs[0]].parts)], "parts"
+            by_role[source].add(hash(tuple(jobs)) % 2**64)
         assert all(len(runs) <= 1 for runs in by_role), f"a job of {offer.request_id} mixes two attempts"
         by_role[self._index] = {offer.job}
-        return tuple(max(runs, default=0) for runs in by_role), [release for _, release in read]
+        runs = tuple(max(runs, default=0) for runs in by_role)
+        routes.check_inputs(offer, self._index, runs)
+        return runs, releases
 
     def _work(self, offer, runs, releases):
         world, job, name = self.world, offer.job, offer.request_id
-        work_s = 0.0 if self._daemon.name in world.broken else world.work_s(name, self._role.name)
+        fails = self._daemon.name in world.broken or name in world.invalid
+        work_s = 0.0 if fails else world.work_s(name, self._role.name)
         for count in range(2):
             yield work_s / 2
-            self._outlet.send(local.Emit(job, encode([count, job])))
+            if offer.part is None:
+                self._outlet.send(local.Emit(job, encode([count, job])))
         if name in world.poisoned or world.fault(0.01):
             self.kill() if world.chance(0.7) else self._outlet.send(local.Fail(job, _ERROR, broken=True))
             yield 1e6
         elif world.fault(0.005):  # a handler hangs, and a loop goes on without ending the job
             yield 1e6 if self._role.handler else 10.0
-        elif self._daemon.name in world.broken or world.fault(0.02):
+        elif fails or world.fault(0.02):
             self._outlet.send(local.Fail(job, _ERROR, retry=world.stormy and world.chance(0.5)))
         else:
-            yield from self._finish(job, name, runs, 0.0 if world.mostly_inline else work_s)
+            yield from self._finish(offer, runs, 0.0 if world.mostly_inline else work_s)
         for release in releases:
             self.after(world.random.uniform(0, 5) if world.fault(0.1) else 0, release)
 
-    def _finish(self, job, name, runs, work_s):
-        world, ranks = self.world, self._role.ranks
-        data, sharded = content(name, self._index, world.size(), runs), ranks > 1 and job % 2 == 0
-        answers, output = [], None
-        if sharded:
-            gathered = yield lambda call: local.Pieces(call, job, str(len(data)).encode())
-            if not gathered.failure:
-                data = content(name, self._index, int(gathered.pieces[0]), runs)
-            answers.append((yield lambda call: local.Reserve(call, len(data), job, all_ranks=True)))
-        elif self._rank == 0 and len(data) > INLINE_BYTES:
-            rest = len(data)
-            if ranks == 1 and world.chance(0.3):
-                answers.append((yield lambda call: local.Reserve(call, len(data) // 2, job, wait=False)))
+    def _finish(self, offer, runs, work_s):
+        world, ranks, job = self.world, self._role.ranks, offer.job
+        run, sharded = world.routes.plan(offer, self._index), ranks > 1 and job % 2 == 0
+        maker = len(world.graph.roles) - 1 if run.portion(CLIENT) and run.portions else self._index
+        chunks = [
+            content(offer.request_id, (maker, index), size, runs) for index, size in enumerate(run.sizes)
+        ]
+        large = [data for data in chunks if sharded or len(data) > INLINE_BYTES]
+        answers, sizes = [], list(map(len, large))
+        if sharded and large:
+            yield lambda call: local.Pieces(call, job, b"some")
+            answers.append((yield lambda call: local.Reserve(call, sizes, job, all_ranks=True)))
+        elif self._rank == 0 and large:
+            if ranks == len(chunks) == 1 and world.chance(0.3):
+                answers.append((yield lambda call: local.Reserve(call, [sizes[0] // 2], job, wait=False)))
                 if empty := answers[0].lease:
-                    assert not any(*self._map(empty)), "job.empty gave another request's bytes"
-                    rest -= len(data) // 2
-            answers.append((yield lambda call: local.Reserve(call, rest, job)))
+                    assert not any(*self._views(empty)), "job.empty gave another request's bytes"
+                    sizes[0] -= sizes[0] // 2
+            answers.append((yield lambda call: local.Reserve(call, sizes, job)))
         leases = [answer.lease for answer in answers if answer.lease]
         if answers and answers[-1].failure and answers[-1].failure.error == "payload":
             self._outlet.send(local.Fail(job, Failure("failed", answers[-1].failure.message, "transfer")))
@@ -145,15 +166,18 @@ class Runner(Process):
             self._outlet.send(local.Fail(job, answers[-1].failure, retry=True))
         else:
             yield world.delay_s()
-            self._write(leases, data)
-            if self._rank == 0:
-                output = local.Output(job, None if leases else data, [lease.id for lease in leases])
-            self._outlet.send(local.Finish(job, output, compute_s=work_s))
+            self._write(leases, b"".join(large))
+            ids, places = [lease.id for lease in leases], itertools.count()
+            outputs = [
+                local.Output(job, None, ids, slot=next(places)) if data in large else local.Output(job, data)
+                for data in (chunks if self._rank == 0 else ())
+            ]
+            self._outlet.send(local.Finish(job, outputs, run.portions, compute_s=work_s))
         self._outlet.send(*(local.Release(lease.id) for lease in leases))
 
     def _send(self, worker, key):
         data = content(key, "direct", self.world.size())
-        answer = yield lambda call: local.Reserve(call, len(data), timeout_s=2.0)
+        answer = yield lambda call: local.Reserve(call, [len(data)], timeout_s=2.0)
         if lease := answer.lease:
             self._write([lease], data)
             yield lambda call: local.Send(call, worker, key, local.Output(1, leases=[lease.id]), 4.0)
@@ -166,25 +190,26 @@ class Runner(Process):
             self.after(self.world.random.uniform(0, 1), self._read(answer.lease, key, "direct")[1])
 
     def _write(self, leases, data):
-        for lease in leases:
-            (view,) = self._map(lease)
+        data = memoryview(data)
+        for view in (view for lease in leases for view in self._views(lease)):
             view[:], data = data[: len(view)], data[len(view) :]
 
     def _read(self, lease, name, maker):
         """Checks the bytes now, and again when the function that it returns with their runs releases them."""
-        views = self._map(lease) or [lease.data]
-        runs = runs_in(b"".join(views), name, maker, "a runner")
+        views = self._views(lease)
+        runs = runs_in(data := b"".join(views), name, maker, "a runner")
 
         def release():
-            assert runs_in(b"".join(views), name, maker, "a runner") == runs
+            assert b"".join(views) == data, f"a runner saw wrong bytes for {name}, which changed under it"
             if lease.id:
                 self._outlet.send(local.Release(lease.id))
 
         return runs, release
 
-    def _map(self, lease):
+    def _views(self, lease):
         assert all(extent.segment in self._shared for extent in lease.extents)
-        return [self.world.segments[part.segment].read(part.offset, part.size) for part in lease.extents]
+        segments = self.world.segments
+        return [segments[part.segment].read(part.offset, part.size) for part in lease.extents] or [lease.data]
 
 
 _ERROR = Failure("failed", "on purpose", kind="handler")

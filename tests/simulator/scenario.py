@@ -4,22 +4,44 @@ from collections import Counter
 from dataclasses import replace
 
 from disagg_transfer.config import parse_config
-from disagg_transfer.config.graph import CLIENT, Graph
 from tests.simulator import books
 from tests.simulator.client import Client
 from tests.simulator.controller import Controller
 from tests.simulator.daemon import Daemon
-from tests.simulator.world import World
+from tests.simulator.routes import KEY
+from tests.simulator.world import MOST_ROLES, World
 
 STORM_S = 15.0
 LONGEST_TIMEOUT_S = 20.0
-DIAMOND = Graph({"role0": [CLIENT], "role1": [0], "role2": [0], "role3": [1, 2]})
 
 
-def random_config(choose, diamond):
-    pools = (
-        [20_000_000] if diamond else [0, 300_000, 300_000, 900_000]
-    )  # a join must have room for its inputs
+def random_graph(world):
+    """Each role's `after` and `when`. A role that runs in parts has no keys here, nor has the client."""
+    random, routes = world.random, world.routes
+    names = [f"role{index}" for index in range(random.randint(3, MOST_ROLES))]
+    after = [
+        set(random.choices(["@client", *names[:index]], k=random.choice([1, 1, 2])))
+        for index in range(len(names))
+    ]
+    for index, name in enumerate(names[:-1]):
+        if not any(name in each for each in after):
+            random.choice(after[index + 1 :]).add(name)
+    roles = []
+    for index, sources in enumerate(map(sorted, after)):
+        indexes = [names.index(each) for each in sources if each in names]
+        has_keys = len(indexes) == len(sources) and routes.spreaders.keys().isdisjoint(indexes)
+        roles.append({"after": sources} | ({"when": KEY} if has_keys and world.chance(0.3) else {}))
+        if indexes and index < len(names) - 1 and world.chance(0.5):
+            routes.spreaders[index] = random.choice(indexes)
+    routes.skips, routes.divisor = world.chance(0.6), MOST_ROLES
+    return roles
+
+
+def random_config(world, is_graph):
+    choose = world.random.choice
+    # In a graph, one that has no overflow holds the inputs of one job, or its outputs, and little more.
+    pools = [0, 100_000, 100_000, 420_000] if is_graph else [0, 300_000, 300_000, 900_000]
+    tight = {"send_pool": 420_000, "receive_pool": 420_000, "overflow": 0}
     roles = [
         {
             "name": f"role{index}",
@@ -28,11 +50,13 @@ def random_config(choose, diamond):
             "policy": choose(["shortest_queue", "round_robin", "max_free_bytes"]),
             "send_pool": choose(pools),
             "receive_pool": choose(pools),
-            "overflow": 2_000_000,
+            "overflow": 1_000_000 if is_graph else 2_000_000,
             "hang_grace": 2,
         }
         | choose([{"handler": "some:handler"}, {"concurrency": choose([1, 3])}])
-        for index in range(4 if diamond else choose([2, 2, 3]))
+        | (tight if is_graph and world.chance(0.3) else {})
+        | edges
+        for index, edges in enumerate(random_graph(world) if is_graph else [{}] * choose([2, 2, 3]))
     ]
     transfer = {"same_host": choose([True, False]), "unclaimed_timeout": 3}
     return parse_config(
@@ -51,15 +75,14 @@ class Scenario:
         self.world = world = World(seed)
         # Timeouts are a fair outcome of a storm, and could hide a deadlock. So some runs have no faults.
         world.stormy = world.has_faults = self._has_faults = seed % 5 > 0
-        diamond = world.chance(0.15)
-        self.config = config = random_config(world.random.choice, diamond)
-        world.graph = DIAMOND if diamond else None
+        is_graph = world.chance(0.5)
+        self.config = config = random_config(world, is_graph)
         world.damages = config.canary.mode == "raise" and world.stormy and world.chance(0.5)
         Controller(world, config)
         for role in config.roles:
             for index in range(role.replicas):
                 small = replace(role, send_pool_bytes=300_000, receive_pool_bytes=300_000, overflow_bytes=0)
-                own = small if index and not diamond and world.chance(0.3) else role
+                own = small if index and not is_graph and world.chance(0.3) else role
                 own_config = replace(
                     config, roles=tuple(own if each is role else each for each in config.roles)
                 )
@@ -80,7 +103,7 @@ class Scenario:
         world.stormy = False
         self._require(lambda: not any(client.open for client in self.clients), "every caller gets an outcome")
         self._settle()
-        client = self.clients[0]
+        client, world.routes.skips = self.clients[0], False
         for _ in range(3):
             token = client.submit(LONGEST_TIMEOUT_S)
             self._require(lambda: not client.open, "a request ends")
@@ -100,7 +123,7 @@ class Scenario:
                 for job in each.assignments
             )
         )
-        return +self.seen
+        return self.seen + world.routes.seen
 
     def _require(self, condition, what):
         self.world.run(9 * LONGEST_TIMEOUT_S, until=condition)

@@ -65,11 +65,11 @@ def test_a_crash_does_not_slow_the_healthy_replica():
 def test_halving_finds_the_job_that_kills_and_charges_no_other(replicas):
     world, client = calm_pipeline({"replicas": replicas, "concurrency": 16}, work_s=lambda *_: 1.0)
     world.poisoned.add("poison")
-    for index in range(100):
+    for index in range(600):
         client.submit(600, "poison" if index == 5 else None, max_attempts=1)
-    assert outcomes(world, client) == {"done": 99, "worker_lost": 1}
+    assert outcomes(world, client) == {"done": 599, "worker_lost": 1}
     assert world.controller.core.requests.by_id["poison"].attempts[0] <= 5  # in groups of 16, 8, 4, 2 and 1
-    assert max(client.took_s.values()) < 100 / 16 / replicas + 5 * 3
+    assert max(client.took_s.values()) < 600 / 16 / replicas + 5 * 3 and client.took_s[b"poison  "] < 5 * 3
 
 
 @pytest.mark.parametrize("policy", ["shortest_queue", "round_robin"])
@@ -142,6 +142,55 @@ def test_requests_that_fail_everywhere_bench_nobody_for_long():
     assert outcomes(world, client)["done"] == 100 and client.took_s[token] < 6
 
 
+def test_a_few_bad_requests_do_not_cost_a_healthy_replica_its_places():
+    world, client = calm_pipeline({"replicas": 2, "concurrency": 16}, work_s=lambda *_: 10.0)
+    for index in range(5):
+        world.invalid.add(f"bad{index}")
+        client.submit(60, f"bad{index}")
+        outcomes(world, client)
+    world.run(5)
+    for _ in range(32):
+        client.submit(15)
+    assert outcomes(world, client) == {"handler": 5, "done": 32}
+
+
+def test_a_benched_replica_gets_what_no_other_is_large_enough_for():
+    small = {"receive_pool_bytes": 100_000, "overflow_bytes": 0}
+    world, client = calm_pipeline({"replicas": 2} | HANDLER, work_s=lambda *_: 0.1, size=200_000, small=small)
+    for _ in range(5):
+        world.controller.core.health.strike(world.controller.core.workers.by_name["a-0"])
+    client.submit(1)
+    assert outcomes(world, client) == {"done": 1}
+
+
+def test_a_job_is_recalled_from_behind_one_of_an_earlier_connection():
+    seconds = {"very slow": 20.0, "medium": 0.3}
+    world, client = calm_pipeline({"replicas": 2} | HANDLER, work_s=lambda name, _: seconds.get(name, 0.0))
+    client.submit(60, "very slow")
+    world.run(0.5)
+    client.cancel_one()
+    world.run(0.1)
+    next(each for each in world.daemons.values() if each.core.jobs.open).reset_connection()
+    world.run(1)
+    for name in ("medium", None, None):
+        client.submit(1, name)
+    assert outcomes(world, client) == {"done": 3, "cancelled": 1}
+
+
+def test_results_are_not_made_again_while_the_pool_has_room():
+    role = {"concurrency": 16, "send_pool": 10_000_000}
+    world, other = calm_pipeline(
+        role, work_s=lambda name, _: 60.0 if name == "other" else 20.0, controller={"buffer": 1_000_000}
+    )
+    slow = Client(world, seconds_per_byte=4e-6)
+    world.run(0.1)
+    other.submit(600, "other")
+    for _ in range(8):
+        slow.submit(35)
+    world.size = lambda: 250_000
+    assert outcomes(world, slow) == {"done": 8}
+
+
 def test_a_slow_client_does_not_stall_another():
     role = HANDLER | {"send_pool": 256_000, "overflow": 0}
     world, other = calm_pipeline(role, work_s=lambda *_: 0.01, controller={"buffer": 1_000_000})
@@ -172,6 +221,7 @@ def test_one_clients_inputs_do_not_shut_out_anothers_small_request():
 
 ROLES = {
     "one role": ([HANDLER], {"a": 0.1}, 10),
+    "quick": ([HANDLER], {"a": 0.02}, 49),
     "two replicas": ([HANDLER | {"replicas": 2}], {"a": 0.1}, 20),
     "concurrent": ([{"concurrency": 8}], {"a": 0.2}, 40),
     "an even chain": ([HANDLER] * 3, {"a": 0.1, "b": 0.1, "c": 0.1}, 10),
@@ -220,3 +270,43 @@ def test_slow_jobs_of_the_past_do_not_count_against_a_burst_of_quick_ones():
     for _ in range(50):
         client.submit(1.0)
     assert outcomes(world, client) == {"done": 55}
+
+
+def test_a_follower_s_slow_jobs_of_the_past_do_not_count_either():
+    world, client = calm_pipeline(HANDLER, HANDLER, work_s=lambda _, role: 5.0 if role == "b" else 0.01)
+    for _ in range(16):
+        client.submit(600)
+    outcomes(world, client)
+    world.run(2)
+    world.work_s = lambda *_: 0.01
+    for _ in range(50):
+        client.submit(5.0)
+    assert outcomes(world, client) == {"done": 66}
+
+
+def test_requests_that_wait_for_the_large_replica_are_not_ahead_of_small_ones():
+    small = {"receive_pool_bytes": 100_000, "overflow_bytes": 0}
+    world, client = calm_pipeline({"replicas": 2} | HANDLER, work_s=lambda *_: 0.2, size=200_000, small=small)
+    for _ in range(100):
+        client.submit(600)
+    world.run(2)
+    world.size = lambda: 100
+    for _ in range(10):
+        client.submit(5.0)
+    assert outcomes(world, client) == {"done": 110}
+
+
+@pytest.mark.parametrize("victim", ["daemon", "controller"])
+def test_an_overloaded_role_recovers_from_a_stall(victim):
+    world, client = calm_pipeline(HANDLER, work_s=lambda *_: 0.1)
+    for index in range(600):
+        world.after(index / 30, client.submit, 1.0)
+    world.run(5)
+    if victim == "daemon":
+        world.daemons["a-0"].freeze(2.5)
+    else:
+        world.controller.kill()
+        world.after(1, Controller, world, world.controller.core.config)
+    world.run(5)
+    before = list(client.outcomes.values()).count("done")
+    assert outcomes(world, client)["done"] - before >= 90

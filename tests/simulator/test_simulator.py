@@ -5,8 +5,8 @@ import pytest
 
 from disagg_transfer.config import parse_config
 from disagg_transfer.controller import lookahead
-from disagg_transfer.controller.clients import Clients
 from disagg_transfer.controller.scheduler import Scheduler
+from disagg_transfer.controller.stalls import Stalls
 from disagg_transfer.daemon.jobs.lifecycle import Jobs
 from disagg_transfer.daemon.memory import checks
 from disagg_transfer.daemon.memory.chunks import Chunks
@@ -36,6 +36,7 @@ def test_the_promises_hold_through_storms_that_reach_every_path(first):
     seen = sum(map(simulate, range(first, first + SEEDS_PER_TEST)), Counter())
     assert set(seen) >= {"inline", "controller", "tcp", "same_host", "ahead", "overflows", "fences"}
     assert set(seen) >= {"done", "cancelled", "timed_out", "overloaded", "handler", "violations", "returned"}
+    assert set(seen) >= {"joins", "parts", "skipped", "early", "invalid"}
 
 
 def test_a_rank_may_die_before_the_other_has_attached():
@@ -83,9 +84,7 @@ def test_it_fails_if_a_release_is_taken_out(monkeypatch, owner, release):
         simulate_until_it_fails()
 
 
-@pytest.mark.parametrize(
-    ("owner", "rule"), [(lookahead, "recalls"), (Jobs, "on_recall"), (Clients, "_suspend")]
-)
+@pytest.mark.parametrize(("owner", "rule"), [(lookahead, "recalls"), (Jobs, "on_recall")])
 def test_it_fails_if_a_rule_against_waiting_is_taken_out(monkeypatch, owner, rule):
     monkeypatch.setattr(owner, rule, lambda *arguments: [])
     with pytest.raises(AssertionError, match="waited too long"):
@@ -99,15 +98,19 @@ def test_it_fails_if_checksums_are_not_compared(monkeypatch):
 
 
 def test_it_fails_if_a_branch_keeps_what_it_made_from_a_replaced_attempt(monkeypatch):
-    reset = Scheduler._reset
+    reset_role = Scheduler._reset_role
 
-    def spare_followers(scheduler, task):
-        outputs = task.request.outputs
-        if task.state != "done" or all(outputs[source] for source in task.role.sources):
-            reset(scheduler, task)
+    def spare_what_is_done(scheduler, request, index):
+        if request.tasks[index][0].state != "done" or not request.tasks[index][0].role.index:
+            reset_role(scheduler, request, index)
 
-    monkeypatch.setattr(Scheduler, "_reset", spare_followers)
-    monkeypatch.setattr(Scheduler, "_chain", lambda *arguments: 0)
+    monkeypatch.setattr(Scheduler, "_reset_role", spare_what_is_done)
     monkeypatch.setattr("disagg_transfer.daemon.transfer.inbound.check_identity", lambda *arguments: None)
-    with pytest.raises(AssertionError, match="mixes two attempts"):
+    with pytest.raises(AssertionError, match=r"mixes two attempts|not that of the last events"):
+        simulate_until_it_fails()
+
+
+def test_it_fails_if_joins_may_deadlock(monkeypatch):
+    monkeypatch.setattr(Stalls, "review", lambda *arguments: None)
+    with pytest.raises(AssertionError, match=r"timed_out|never true"):
         simulate_until_it_fails()

@@ -32,12 +32,12 @@ class Waiting:
                         )
 
     def _could_move(self, job):
-        inputs = [job.task.request.outputs[source] for source in job.task.role.sources]
         is_behind = job.task.state == "ready" and next(iter(job.worker.jobs.values())) is not job
         recall_may_be_stuck = job.recalled_for and self._world.has_faults
-        return is_behind and all(output.chunks for output in inputs) and not recall_may_be_stuck
+        return is_behind and all(chunk.parcel for chunk in job.task.inputs) and not recall_may_be_stuck
 
     def _in_the_way(self, core):
         for request in core.buffer.awaiting_room:
-            if request.client.result_bytes and len(request.client.requests) < len(core.requests):
-                yield ("a slow client's result in a pool, while others have requests", request), 1.0
+            client, starves = request.client, request.result.output.maker.report.starved_jobs
+            if starves and client.result_bytes and len(client.requests) < len(core.requests):
+                yield ("a slow client's result in a full pool, while others have requests", request), 1.0

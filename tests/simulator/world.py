@@ -8,11 +8,13 @@ import struct
 from xxhash import xxh3_128_digest
 
 from disagg_transfer.wire.common import encode
+from tests.simulator.routes import Routes
 
-RUNS = struct.Struct("4Q")  # by role: the run whose work a payload contains, or 0
+MOST_ROLES = 5
+RUNS = struct.Struct(f"{MOST_ROLES}Q")  # by role: the run whose work a payload contains, or 0
 
 
-def content(name, maker, size, runs=(0, 0, 0, 0)):
+def content(name, maker, size, runs=(0,) * MOST_ROLES):
     """The only right bytes for that payload. They differ from run to run, as a sampling model's do."""
     body = xxh3_128_digest(f"{name} {maker} {size} {runs}".encode()) * (size // 16)
     return (RUNS.pack(*runs) + body)[:size]
@@ -32,10 +34,12 @@ class World:
         self.damages = False  # among them, wrong bytes
         self.mostly_inline = self.chance(0.2)  # which has jobs sent ahead
         self.poisoned, self.broken = set(), set()  # requests that kill, and workers that fail every job
+        self.invalid = set()  # requests that fail everywhere
         self.ids = itertools.count(1)
         self.segments = {}  # every daemon's, by id
         self.daemons = {}  # the latest with each name
         self.controller = self.graph = None
+        self.routes = Routes(self)
         self._events = []
 
     def after(self, delay_s, action, *arguments):

@@ -12,9 +12,9 @@ SMALL = Parcel(1, data=b"x")
 
 
 class BareController:
-    def __init__(self, *roles, graph=None, **sections):
+    def __init__(self, *roles, **sections):
         self.config = parse_config({"roles": list(roles), **sections})
-        self.core = ControllerCore(self.config, random.Random(0), graph=graph)
+        self.core = ControllerCore(self.config, random.Random(0))
         self.now = 0.0
         self._numbers = itertools.count()
         self.tell("client", client.Hello(PROTOCOL_VERSION))

@@ -91,7 +91,7 @@ class Pool:
             serve(waiter, None, self._outbox)
 
     def cut(self, whole: Slot, sizes: list[int]) -> list[Slot]:
-        """Divides a slot of their `joint_size`. Whoever needs several takes them so, or two could deadlock."""
+        """Divides a slot of their `joint_size`. Taking several one by one could deadlock."""
         if len(sizes) == 1:
             return [whole]
         whole.holds += len(sizes) - 1
@@ -193,9 +193,7 @@ class Pool:
     def _give_back(self, slot: Slot) -> None:
         self._checks.record(self._checks.check_guards(slot))
         block = self.blocks[slot]
-        if (
-            slot.zeroed
-        ):  # the next request will most likely want these zeros again, and need not wait for them
+        if slot.zeroed:  # the next request will most likely want these zeros again
             slot.holds += 1
             self._clearing += 1
             self._segments.clear(

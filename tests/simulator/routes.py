@@ -1,0 +1,92 @@
+"""What each run gives to whom, drawn anew every time, and what a job must therefore have been given."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from disagg_transfer.config.graph import CLIENT
+from disagg_transfer.wire.common import Portion
+
+KEY = "k"  # the one that `when` asks for
+SMALLEST = 40
+
+
+class Run(NamedTuple):
+    part: int | None
+    parts: int
+    sizes: list
+    portions: list | None  # None gives every follower the only chunk
+
+    def portion(self, follower):
+        if self.portions is None:
+            return Portion(follower)
+        return next((each for each in self.portions if each.follower == follower), None)
+
+
+class Routes:
+    def __init__(self, world):
+        self._world, self.runs, self._by_task = world, {}, defaultdict(list)
+        self.spreaders = {}  # by follower: the one source that may spread to it
+        self.skips = False  # whether requests may go round roles, and end early
+        self.divisor = 1  # of sizes, so that whatever one job takes or makes fits a worker
+        self.seen = Counter()
+
+    def plan(self, offer, index):
+        """The same for every rank."""
+        if offer.job not in self.runs:
+            sizes, portions = self._draw(index) if offer.part is None else ([self._size(offer.parts)], None)
+            run = self.runs[offer.job] = Run(offer.part, offer.parts, sizes, portions)
+            self._by_task[offer.request_id, index].append(run)
+        return self.runs[offer.job]
+
+    def check_inputs(self, offer, index, made_from):
+        """No input that it should have is missing, and it should run at all."""
+        role, given = self._world.graph.roles[index], {lease.source for lease in offer.inputs}
+        assert self._must_run(role, made_from), "a role ran that should be skipped"
+        for source in set(role.sources) - given:
+            assert source != CLIENT, "a job lacks the client's input"
+            if made_from[source]:
+                run = self.runs.get(made_from[source])
+                assert run and not run.portion(index), "a job lacks an input that its source gave it"
+            elif self._must_run(self._world.graph.roles[source], made_from):
+                runs = self._by_task[offer.request_id, source]
+                assert any(not run.portion(index) for run in runs), "a job ran before its source"
+            self.seen["skipped"] += 1
+        self.seen.update(joins=len(given) > 1, parts=offer.part is not None)
+
+    def _must_run(self, role, made_from):
+        for source in role.sources:
+            if source == CLIENT:
+                return True
+            if made_from[source]:
+                run = self.runs.get(made_from[source])  # none stands for a role in parts, which has no keys
+                portion = run.portion(role.index) if run else Portion(role.index)
+                if portion and (not role.when or portion.keys):
+                    return True
+        return False
+
+    def _draw(self, index):
+        world, graph = self._world, self._world.graph
+        followers, spreads = graph.followers[index], index in self.spreaders.values()
+        if self.skips and followers and world.chance(0.05):
+            self.seen["early"] += 1
+            return [self._size()], [Portion(CLIENT)]
+        if not (spreads or any(graph.roles[each].when for each in followers) or self.skips) or not followers:
+            return [self._size()], None
+        sizes, portions, shared = [], [], None
+        for follower in followers:
+            keys = [KEY] * (not self.skips or world.chance(0.8))
+            if self.skips and world.chance(0.15):
+                continue
+            if self.spreaders.get(follower) == index and world.chance(0.7):
+                parts = world.random.randint(1, 4)
+                portions.append(Portion(follower, len(sizes), parts, keys))
+                sizes += [self._size(parts) for _ in range(parts)]
+                continue
+            if shared is None or world.chance(0.5):
+                shared = len(sizes)
+                sizes.append(self._size())
+            portions.append(Portion(follower, shared, 0, keys))
+        return sizes, portions
+
+    def _size(self, parts=1):
+        return max(self._world.size() // parts // self.divisor, SMALLEST)
