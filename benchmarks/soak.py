@@ -1,4 +1,4 @@
-"""Checks every answer of a three-role pipeline while its processes are killed and frozen at random.
+"""Checks every answer of a diamond of roles while its processes are killed and frozen at random.
 
     python -m benchmarks.soak [--minutes 10] [--seed N]
 
@@ -21,12 +21,12 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.soak_faults import NEVER_KILLED, ROLES, WORKERS, Faults
+from benchmarks.soak_roles import SHAPES, WRONG, is_right
 from disagg_transfer import Client, DisaggError
 from disagg_transfer.limits import KIB, MIB
-from disagg_transfer.oracle import Plan
 from tests.support.cluster import Cluster
 
 CALLERS = 6
@@ -74,27 +74,28 @@ class Traffic:
             try:
                 self._request(request_id, self._plan())
             except (DisaggError, TimeoutError) as error:
-                self.lost.append(f"{request_id}: {error!r}")
+                (self.wrong if WRONG in str(error) else self.lost).append(f"{request_id}: {error!r}")
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> dict[str, Any]:
         choose = self._random
         sizes = choose.choices(list(SIZE_WEIGHTS), list(SIZE_WEIGHTS.values()), k=len(ROLES))
-        return Plan.of_sizes(
-            [size + choose.randrange(size // 8 + 1) for size in sizes],
-            scribble=choose.random() < 0.3,
-            use_empty=choose.random() < 0.3,
-            sleep_s=tuple(choose.choice((0.0, 0.0, 0.02)) for _ in ROLES),
-        )
+        return {
+            "sizes": {
+                name: size + choose.randrange(size // 8 + 1) for name, size in zip(ROLES, sizes, strict=True)
+            },
+            "shape": choose.choice(SHAPES),
+            "scribble": choose.random() < 0.3,
+            "use_empty": choose.random() < 0.3,
+            "sleep_s": {name: choose.choice((0.0, 0.0, 0.02)) for name in ROLES},
+        }
 
-    def _request(self, request_id: str, plan: Plan) -> None:
+    def _request(self, request_id: str, plan: dict[str, Any]) -> None:
         began = time.monotonic()
         # One request can be unlucky many times here, and none is at fault.
-        request = self._client.submit(
-            {}, params=plan.params(), request_id=request_id, timeout=60, max_attempts=20
-        )
+        request = self._client.submit({}, params=plan, request_id=request_id, timeout=60, max_attempts=20)
         result = request.result(90)
         took_s = time.monotonic() - began
-        if not plan.is_right(request_id, result):
+        if not is_right(request_id, plan, result, "d"):
             self.wrong.append(request_id)
             return
         trace = self._client.trace(request_id) or {"jobs": []}  # a new controller does not know it

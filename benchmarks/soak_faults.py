@@ -10,13 +10,14 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks.soak_roles import AFTER
 from disagg_transfer import libc
 from tests.support.cluster import COMMAND, Cluster, role
 
-ROLES = ("a", "b", "c")
+ROLES = tuple(AFTER)
 WORKERS = tuple(f"{name}-{index}" for name in ROLES for index in range(2))
 # A restart would hide a leak, so these two are only ever frozen. One sends and the other receives.
-NEVER_KILLED = ("a-0", "c-0")
+NEVER_KILLED = ("a-0", "d-0")
 # This one has same_host off, so that loans and pushes are both in use all the time.
 PUSHES_ONLY = "b-1"
 WORKER_TIMEOUT_S = 2.0
@@ -33,7 +34,16 @@ class Faults:
     def start(self) -> None:
         cluster = self._cluster
         cluster.configure(
-            *(role(name, send_pool="48MiB", receive_pool="48MiB") for name in ROLES),
+            *(
+                role(
+                    name,
+                    f"benchmarks.soak_roles:{name}",
+                    after=after,
+                    send_pool="48MiB",
+                    receive_pool="48MiB",
+                )
+                for name, after in AFTER.items()
+            ),
             controller={"worker_timeout": WORKER_TIMEOUT_S},
             transfer={"same_host": True},
         )

@@ -9,7 +9,20 @@ from typing import Annotated
 
 import typer
 
-from disagg_transfer.cli import bench, control, demo, doctor, keygen, serve, status, submit, top, trace, up
+from disagg_transfer.cli import (
+    bench,
+    control,
+    demo,
+    doctor,
+    graph,
+    keygen,
+    serve,
+    status,
+    submit,
+    top,
+    trace,
+    up,
+)
 from disagg_transfer.errors import DisaggError, Overloaded, RequestTimedOut, Unreachable
 from disagg_transfer.logs import printable
 from disagg_transfer.process import undo_inheritance
@@ -23,7 +36,7 @@ for command in (
     *(demo.demo, up.up, serve.controller, serve.worker),
     *(submit.submit, control.cancel, status.status, top.top, trace.trace),
     *(control.drain, control.flush, status.violations),
-    *(doctor.doctor, keygen.keygen, bench.bench),
+    *(graph.graph, doctor.doctor, keygen.keygen, bench.bench),
 ):
     app.command()(command)
 

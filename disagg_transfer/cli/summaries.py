@@ -19,7 +19,8 @@ def known(request_id: str, answer: dict[str, Any] | None) -> dict[str, Any]:
 def request_headlines(request: dict[str, Any]) -> list[str]:
     place = f" on {request['worker']}" if request["worker"] else ""
     error = [f"error: {request['error']}"] if request["error"] else []
-    return [f"request {request['request_id']}: {request['state']}{place}", *error]
+    roles = ", ".join(f"{role} {state}" for role, state in request["roles"].items())
+    return [f"request {request['request_id']}: {request['state']}{place}", *error, f"roles: {roles}"]
 
 
 def pipeline_headline(status: dict[str, Any]) -> str:

@@ -44,8 +44,8 @@ def trace(
 
 
 def chrome_trace(trace: dict[str, Any]) -> dict[str, Any]:
-    """One track for each worker. Times are microseconds since the request was submitted."""
-    workers = dict.fromkeys(job["worker"] for job in trace["jobs"])
+    """One track for each worker and part. Times are microseconds since the request was submitted."""
+    workers = dict.fromkeys(map(_place, trace["jobs"]))
     tracks = {worker: number for number, worker in enumerate(workers, start=1)}
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": f"request {trace['request_id']}"}}
@@ -60,7 +60,7 @@ def chrome_trace(trace: dict[str, Any]) -> dict[str, Any]:
             "name": span["phase"],
             "cat": job["role"],
             "pid": 1,
-            "tid": tracks[job["worker"]],
+            "tid": tracks[_place(job)],
             "ts": span["start_s"] * 1e6,
             "dur": span["duration_s"] * 1e6,
             "args": {key: job[key] for key in ("attempt", "outcome", "path")},
@@ -69,6 +69,10 @@ def chrome_trace(trace: dict[str, Any]) -> dict[str, Any]:
         for span in job["spans"]
     ]
     return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def _place(job: dict[str, Any]) -> str:
+    return f"{job['worker']}" + ("" if job["part"] is None else f" part {job['part']}")
 
 
 def _timeline(trace: dict[str, Any]) -> "Table":
@@ -80,7 +84,7 @@ def _timeline(trace: dict[str, Any]) -> "Table":
     block = "#" if console().options.ascii_only else "█"
     rows: list[tuple[object, ...]] = []
     for job in trace["jobs"]:
-        title = job["worker"] + (f" (attempt {job['attempt']})" if job["attempt"] > 1 else "")
+        title = _place(job) + (f" (attempt {job['attempt']})" if job["attempt"] > 1 else "")
         for index, span in enumerate(job["spans"]):
             phase, start_s, duration_s = span["phase"], span["start_s"], span["duration_s"]
             start = min(round(start_s * columns_per_s), _BAR_COLUMNS - 1)

@@ -218,7 +218,9 @@ class ControllerCore:
         return {
             "pipeline": self.config.name,
             "requests": reports.describe_requests(self.requests),
-            "roles": [reports.describe_role(self.graph, *each) for each in roles],
+            "roles": [
+                reports.describe_role(self.graph, self.requests.outcomes["done"], *each) for each in roles
+            ],
             "workers": [reports.describe_worker(worker) for worker in everyone],
             "clients": len(self.clients.by_peer),
             "buffered_bytes": self.buffer.input_bytes + self.buffer.result_bytes,

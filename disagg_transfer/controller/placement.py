@@ -60,6 +60,7 @@ class Placement:
         )  # done; for shedding.py, as are the next two
         self.ran_in_a_row = RECENT_JOBS  # jobs since a request went past this role
         self.youngest_next = False
+        self.jobs_in_results = 0
         self.places = 0  # how many jobs can run at once
         self.uses_draining = False  # the whole pipeline is closing, so no other worker will come
         self._score = _SCORES[policy]

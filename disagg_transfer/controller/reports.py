@@ -45,7 +45,9 @@ def describe_requests(requests: Requests) -> dict[str, Any]:
     return {"total": requests.total, "active": len(requests), "by_state": dict(by_state)}
 
 
-def describe_role(graph: Graph, role: Role, placement: Placement, totals: Totals) -> dict[str, Any]:
+def describe_role(
+    graph: Graph, results: int, role: Role, placement: Placement, totals: Totals
+) -> dict[str, Any]:
     jobs = [job for worker in placement.workers for job in worker.jobs.values() if job.task]
     return {
         "name": role.name,
@@ -54,6 +56,7 @@ def describe_role(graph: Graph, role: Role, placement: Placement, totals: Totals
         "waiting": len(placement.queued) + sum(job.arrived_at is not None for job in placement.unstarted),
         "retries": dict(totals.retries),
         "jobs_done": totals.jobs_done,
+        "jobs_per_request": placement.jobs_in_results / results if results else 1.0,
         "seconds": dict(zip(PHASES, totals.seconds, strict=True)),
     }
 

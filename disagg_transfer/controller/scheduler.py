@@ -114,6 +114,7 @@ class Scheduler:
                     request.last_states = request.last_states or request.role_states()
                     self._withdraw(task)
                 elif output := task.output:
+                    self._placements[task.role.index].jobs_in_results += not failure
                     for chunk in output.chunks:
                         if chunk.staged:
                             copies.drop(chunk, self._outbox)

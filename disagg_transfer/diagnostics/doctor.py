@@ -72,9 +72,11 @@ async def _check_pipeline(client: AsyncClient) -> list[Finding]:
         roles = [role["name"] for role in status["roles"]]
         # A worker takes one probe at a time.
         probes = (
-            _probe_from_each(client, ready_workers(status, before), target)
-            for before, after in itertools.pairwise(roles)
-            for target in ready_workers(status, after)
+            _probe_from_each(
+                client, [each for name in role["after"] for each in ready_workers(status, name)], target
+            )
+            for role in status["roles"]
+            for target in ready_workers(status, role["name"])
         )
         by_target = await asyncio.gather(*probes)
     return [*(_check_role(status, role) for role in roles), *itertools.chain(*by_target)]

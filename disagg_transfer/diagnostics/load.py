@@ -22,6 +22,8 @@ class RoleLoad:
     jobs_per_s: float
     busy: float  # the share of its places' time
     mean_s: dict[str, float]  # by phase; since the controller started if no job ended between the looks
+    after: list[str]
+    jobs_per_request: float  # fewer than one if it is skipped, and more if it runs in parts
 
 
 def ready_workers(status: dict[str, Any], role: str) -> list[dict[str, Any]]:
@@ -55,7 +57,7 @@ def loads_between(earlier: dict[str, Any], later: dict[str, Any], elapsed_s: flo
         totals_s, count = (spent_s, jobs) if jobs else (after["seconds"], after["jobs_done"])
         workers = ready_workers(later, after["name"])
         places = sum(worker["concurrency"] for worker in workers)
-        running = later["requests"]["by_state"].get(f"{after['name']}_running", 0)
+        running = after["running"]
         # A job is counted when it ends, so one that outlasts the two looks shows only as running.
         work = (spent_s["load"] + spent_s["compute"] + spent_s["stage"]) / elapsed_s if jobs else running
         loads.append(
@@ -68,6 +70,8 @@ def loads_between(earlier: dict[str, Any], later: dict[str, Any], elapsed_s: flo
                 jobs / elapsed_s,
                 min(work / places, 1.0) if places else 0.0,
                 {phase: total_s / max(count, 1) for phase, total_s in totals_s.items()},
+                after["after"],
+                after["jobs_per_request"],
             )
         )
     return loads
@@ -82,15 +86,16 @@ def bottleneck(loads: list[RoleLoad]) -> tuple[str, str] | None:
         if load.running and not load.mean_s["compute"]:
             return load.role, "it has yet to finish a job"
     intervals_s = {}
-    for load, following in zip(loads, [*loads[1:], None], strict=True):
-        # Behind a queue, staging is mostly a wait for room, which is the next role's doing.
-        stage_s = 0.0 if following and following.waiting else load.mean_s["stage"]
+    for load in loads:
+        # Before a queue or a join, staging is mostly a wait for room, which is a follower's doing.
+        is_held_up = any(load.role in each.after and (each.waiting or len(each.after) > 1) for each in loads)
+        stage_s = 0.0 if is_held_up else load.mean_s["stage"]
         serial_s = load.mean_s["load"] + load.mean_s["compute"] + stage_s
         # The next job's payload arrives while this one computes.
-        intervals_s[load.role] = max(serial_s, load.mean_s["transfer"]) / load.places
+        intervals_s[load.role] = max(serial_s, load.mean_s["transfer"]) * load.jobs_per_request / load.places
     role = max(intervals_s, key=intervals_s.__getitem__)
     return (
-        (role, f"it can finish about {1 / intervals_s[role]:.3g} jobs a second")
+        (role, f"it can finish about {1 / intervals_s[role]:.3g} requests a second")
         if intervals_s[role]
         else None
     )

@@ -6,8 +6,9 @@ from disagg_transfer.diagnostics.load import RoleLoad, bottleneck, loads_between
 from disagg_transfer.wire.common import PHASES
 
 
-def load(role, places=1, waiting=0, running=0, **mean_s):
-    return RoleLoad(role, places, places, waiting, running, 0.0, 0.0, dict.fromkeys(PHASES, 0.0) | mean_s)
+def load(role, places=1, waiting=0, running=0, jobs=1, **mean_s):
+    mean_s, after = dict.fromkeys(PHASES, 0.0) | mean_s, ["a"] * (role != "a")
+    return RoleLoad(role, places, places, waiting, running, 0.0, 0.0, mean_s, after, jobs)
 
 
 @pytest.mark.parametrize(
@@ -21,8 +22,21 @@ def load(role, places=1, waiting=0, running=0, **mean_s):
         ([load("a", compute=2), load("b", compute=1, transfer=3)], "b"),
         ([load("a", compute=9), load("b", places=0)], "b"),
         ([load("a", compute=1), load("b", running=1)], "b"),
+        ([load("a", compute=2), load("b", jobs=8, compute=1)], "b"),
+        ([load("a", compute=1), load("b", jobs=0.1, compute=5)], "a"),
     ],
-    ids=["slowest", "replicas", "burst", "held up", "slow staging", "slow link", "no worker", "first job"],
+    ids=[
+        "slowest",
+        "replicas",
+        "burst",
+        "held up",
+        "slow staging",
+        "slow link",
+        "no worker",
+        "first job",
+        "parts",
+        "rare",
+    ],
 )
 def test_the_bottleneck_is_the_role_that_can_finish_fewest_jobs(loads, expected):
     assert bottleneck(loads)[0] == expected
@@ -36,9 +50,18 @@ def test_load_is_what_happened_between_two_looks():
     def status(jobs, compute_s):
         seconds = dict.fromkeys(PHASES, 0.0) | {"compute": compute_s}
         return {
-            "roles": [{"name": "a", "waiting": 0, "jobs_done": jobs, "seconds": seconds}],
+            "roles": [
+                {
+                    "name": "a",
+                    "after": [],
+                    "waiting": 0,
+                    "running": 0,
+                    "jobs_done": jobs,
+                    "jobs_per_request": 1,
+                    "seconds": seconds,
+                }
+            ],
             "workers": [{"role": "a", "state": state, "concurrency": 2} for state in ("ready", "gone")],
-            "requests": {"by_state": {}},
         }
 
     (found,) = loads_between(status(100, 500.0), status(120, 510.0), elapsed_s=10)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from disagg_transfer import Route
+
 HANDLER = "tests.client.handlers:Scripted"
 
 
@@ -16,10 +18,10 @@ class Scripted:
         self.role, self.flush_log = role, flush_log
 
     def __call__(self, job):
-        output = dict(job.inputs)
+        output = {key: value for source in job.sources.values() for key, value in source.items()}
         for step, *arguments in job.params.get(self.role, ()):
             output |= getattr(self, step)(job, *arguments) or {}
-        return output
+        return Route({"@client": output}) if job.params.get("ends_in") == self.role else output
 
     def flush(self):
         if self.flush_log:

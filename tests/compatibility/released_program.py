@@ -1,4 +1,4 @@
-"""A user's program, run with the released package: `released_program.py ADDRESS`."""
+"""A user's program, run with the released package: `released_program.py ADDRESS [graph]`."""
 
 import asyncio
 import sys
@@ -83,6 +83,15 @@ def status(client):
     assert sorted(client.flush()) == ["first-0", "last-0"]
 
 
+def graph(client):
+    for size in (1000, 5 << 20):
+        for params in ({}, {"ends_in": "first"}, {"ends_in": "right", "left": [("hold",)]}):
+            result = client.run({}, params={"first": [("ones", size)]} | params)
+            assert np.array_equal(result["ones"], np.ones(size, np.uint8))
+    request = client.submit({}, params={name: [("emit", name)] for name in ("left", "right")})
+    assert sorted(event.value for event in request.events()) == ["left", "right"]
+
+
 async def awaited(address):
     async with AsyncClient(address) as client:
         request = await client.submit({"n": 1}, params={"last": [("emit", "a")]})
@@ -93,6 +102,6 @@ async def awaited(address):
 if __name__ == "__main__":
     assert Path(disagg_transfer.__file__).is_relative_to(Path.cwd()), "this is not the released package"
     with Client(sys.argv[1]) as client:
-        for check in (payloads, events, errors, status):
+        for check in [graph] if sys.argv[2:] else (payloads, events, errors, status):
             check(client)
     asyncio.run(awaited(sys.argv[1]))

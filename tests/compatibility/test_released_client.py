@@ -3,16 +3,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.client.handlers import HANDLER
 from tests.compatibility.release import unpack_release
 from tests.support.cluster import PATIENCE_S, role
 
+CHAIN = {"first": "@client", "last": "first"}
+GRAPH = {"first": "@client", "left": "first", "right": "first", "last": ["left", "right"]}
 
-def test_the_released_client_works_with_the_current_pipeline(cluster, tmp_path):
+
+@pytest.mark.parametrize(("after", "arguments"), [(CHAIN, []), (GRAPH, ["graph"])], ids=["chain", "graph"])
+def test_the_released_client_works_with_the_current_pipeline(cluster, tmp_path, after, arguments):
     release = unpack_release(tmp_path / "release")
-    roles = [role(name, HANDLER, options={"role": name}) for name in ("first", "last")]
+    roles = [role(name, HANDLER, options={"role": name}, after=after[name]) for name in after]
     cluster.start(*roles, controller={"buffer": "8MiB"})
-    command = [sys.executable, Path(__file__).with_name("released_program.py"), cluster.address]
+    command = [sys.executable, Path(__file__).with_name("released_program.py"), cluster.address, *arguments]
     env = os.environ | {"PYTHONPATH": str(release)}
     subprocess.run(command, cwd=release, env=env, check=True, timeout=PATIENCE_S)
 

@@ -33,6 +33,7 @@ def random_graph(world):
         roles.append({"after": sources} | ({"when": KEY} if has_keys and world.chance(0.3) else {}))
         if indexes and index < len(names) - 1 and world.chance(0.5):
             routes.spreaders[index] = random.choice(indexes)
+    world.crowded = world.chance(0.3 if world.has_faults else 0.7)
     routes.skips, routes.divisor = world.chance(0.6), MOST_ROLES
     return roles
 
@@ -165,7 +166,7 @@ class Scenario:
                 runner = random.choice(daemon.runners)
                 runner.do(runner.transfer_directly)
         else:
-            for _ in range(random.choice([1, 1, 5, 20 if world.mostly_inline else 1])):
+            for _ in range(random.choice([1, 1, 5, 20 if world.mostly_inline else 10 if world.crowded else 1])):
                 timeout_s = random.choice([0.2, 3.0]) if world.fault(0.3) else LONGEST_TIMEOUT_S
                 client.do(client.submit, timeout_s * (1 if self._has_faults else 8))
 

@@ -33,6 +33,7 @@ class World:
         self.stormy = self.has_faults = True  # faults happen now, and at all
         self.damages = False  # among them, wrong bytes
         self.mostly_inline = self.chance(0.2)  # which has jobs sent ahead
+        self.crowded = False  # every payload is large, and requests come in bursts
         self.poisoned, self.broken = set(), set()  # requests that kill, and workers that fail every job
         self.invalid = set()  # requests that fail everywhere
         self.ids = itertools.count(1)
@@ -72,6 +73,8 @@ class World:
 
     def size(self):
         """Inline, or a slot that can be granted ahead, or most of a pool, or more than one."""
+        if self.crowded:
+            return self.random.randint(250_000, 400_000)
         if self.mostly_inline and self.chance(0.95):
             return self.random.randint(RUNS.size, 1000)
         return self.random.randint(RUNS.size, self.random.choice([1000, 100_000, 100_000, 250_000, 400_000]))

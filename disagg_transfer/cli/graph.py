@@ -1,0 +1,62 @@
+"""`graph`: a drawing of which roles feed which."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from disagg_transfer.cli import options
+from disagg_transfer.cli.terminal import console, show
+from disagg_transfer.config import RoleConfig, load_config
+from disagg_transfer.config.graph import CLIENT, CLIENT_NAME, Graph
+
+_ASCII = str.maketrans("│─├└┼┴▶", "|-++++>")
+
+
+def graph(
+    config: options.ConfigFile,
+    mermaid: Annotated[bool, typer.Option("--mermaid", help="Print a Mermaid flowchart instead.")] = False,
+) -> None:
+    """Check a pipeline's file, and draw its roles."""
+    settings = load_config(config)
+    edges, labels = Graph.of(settings), list(map(_label, settings.roles))
+    if mermaid:
+        print("\n".join(_flowchart(edges, labels)))
+        return
+    letters = _ASCII if console().options.ascii_only else {}
+    sources = [*(role.sources for role in edges.roles), (len(labels) - 1,)]
+    arrows = (_arrow(sources, row).translate(letters) for row in range(len(sources)))
+    show(CLIENT_NAME, *map(str.__add__, arrows, [*labels, CLIENT_NAME]))
+
+
+def _label(role: RoleConfig) -> str:
+    notes = [
+        f"{count} {what}" for what, count in (("replicas", role.replicas), ("ranks", role.ranks)) if count > 1
+    ]
+    notes += [f"when {' or '.join(role.when)}"] if role.when else []
+    return f"{role.name} ({', '.join(notes)})" if notes else role.name
+
+
+def _arrow(sources: list[tuple[int, ...]], row: int) -> str:
+    """A line runs down from each name to its last follower. An arrow joins those of its own sources."""
+    drawn, begun = "", False
+    for column in range(CLIENT, row):
+        goes_on = any(column in later for later in sources[row + 1 :])
+        if column in sources[row]:
+            drawn, begun = drawn + ("┴┼" if begun else "└├")[goes_on], True
+        else:
+            drawn += "│" if goes_on else "─" if begun else " "
+        drawn += "───" if begun else "   "
+    return drawn[:-2] + "▶ "
+
+
+def _flowchart(edges: Graph, labels: list[str]) -> list[str]:
+    lines = ["flowchart LR", f'    n0(["{_escaped(CLIENT_NAME)}"])']
+    for role, label in zip(edges.roles, labels, strict=True):
+        sources = " & ".join(f"n{source + 1}" for source in role.sources)
+        lines.append(f'    {sources} --> n{role.index + 1}["{_escaped(label)}"]')
+    return [*lines, f'    n{len(labels)} --> result(["{_escaped(CLIENT_NAME)}"])']
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[^\w @(),.-]", lambda found: f"#{ord(found[0])};", text, flags=re.ASCII)
