@@ -27,7 +27,9 @@ def test_a_config_mistake_names_the_file_the_key_and_the_nearest(command, tmp_pa
     file.write_text(MISSPELT)
     ended = subprocess.run([*COMMAND, *command.split(), "-c", file], capture_output=True, text=True)
     assert ended.returncode == 1
-    assert re.fullmatch(rf"error: {re.escape(str(file))}: .*send_pol'.*'send_pool'\n", ended.stderr)
+    assert re.fullmatch(
+        rf"error: {re.escape(str(file))}: .*send_pol'.*'send_pool' \(in role 'a'\)\n", ended.stderr
+    )
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,9 @@ class Scenario:
                 runner = random.choice(daemon.runners)
                 runner.do(runner.transfer_directly)
         else:
-            for _ in range(random.choice([1, 1, 5, 20 if world.mostly_inline else 10 if world.crowded else 1])):
+            for _ in range(
+                random.choice([1, 1, 5, 20 if world.mostly_inline else 10 if world.crowded else 1])
+            ):
                 timeout_s = random.choice([0.2, 3.0]) if world.fault(0.3) else LONGEST_TIMEOUT_S
                 client.do(client.submit, timeout_s * (1 if self._has_faults else 8))
 

@@ -19,6 +19,7 @@ class Lending:
         self._clock, self._outbox = clock, outbox
         self.loans: dict[tuple[int, int], list[Slot]] = {}  # by link and loan
         self.lent_bytes = self._lent_of_pool_bytes = 0
+        self._borrowers: dict[Slot, int] = {}
         self._copies: set[tuple[int, int]] = set()  # loans that end by themselves, and so are not counted
         self._deferred: list[tuple[int, Borrow]] = []  # until their chunk is no longer in doubt
 
@@ -67,15 +68,22 @@ class Lending:
         for link, borrow in deferred:
             self.on_borrow(link, borrow)
 
-    def _count(self, slots: list[Slot], sign: int) -> None:
-        self.lent_bytes += sign * total_size(slots)
-        self._lent_of_pool_bytes += sign * _of_pool(slots)
+    def _count(self, slots: list[Slot], change: int) -> None:
+        """Followers share a slot, and a loan of one part keeps all that were cut with it."""
+        for slot in (slot.whole or slot for slot in slots):
+            before = self._borrowers.pop(slot, 0)
+            if before + change:
+                self._borrowers[slot] = before + change
+            if not (before and before + change):
+                self.lent_bytes += change * slot.size
+                self._lent_of_pool_bytes += change * _of_pool([slot])
 
     def _would_crowd(self, chunk: Chunk) -> bool:
         """Half of the pool, and half of the overflow, stay out of runners' hands."""
-        role = self._me.role
-        of_pool = self._lent_of_pool_bytes + _of_pool(chunk.slots)
-        of_overflow = self.lent_bytes + total_size(chunk.slots) - of_pool
+        role, slots = self._me.role, [slot.whole or slot for slot in chunk.slots]
+        added = [slot for slot in slots if slot not in self._borrowers]
+        of_pool = self._lent_of_pool_bytes + _of_pool(added)
+        of_overflow = self.lent_bytes + total_size(added) - of_pool
         return of_pool > role.send_pool_bytes // 2 or of_overflow > role.overflow_bytes // 2
 
 
