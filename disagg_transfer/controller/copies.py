@@ -8,9 +8,7 @@ from disagg_transfer.wire.worker import Delivered, Drop, Keep
 
 
 def is_needed(request: Request, chunk: Chunk) -> bool:
-    return chunk is request.result or any(
-        task.state not in NEEDS_NO_COPY for task in readers(request, chunk)[::-1]
-    )
+    return chunk is request.result or any(task.state not in NEEDS_NO_COPY for task in readers(request, chunk))
 
 
 def release(request: Request, chunk: Chunk, outbox: Outbox) -> None:
@@ -22,8 +20,8 @@ def release(request: Request, chunk: Chunk, outbox: Outbox) -> None:
     if not (chunk.parcel and output.maker):
         return
     tasks = readers(request, chunk)
-    shared = len(tasks) > 1 or len(output.chunks) > 1
-    if not shared and tasks[0].state in ENDED:
+    reader, shared = next(tasks), next(tasks, None) is not None or len(output.chunks) > 1
+    if not shared and reader.state in ENDED:
         drop(chunk, outbox)
     elif chunk.staged and not chunk.delivered and not is_needed(request, chunk):
         chunk.delivered = True

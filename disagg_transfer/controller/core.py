@@ -202,8 +202,7 @@ class ControllerCore:
         if self.scheduler.review_at > now:
             return
         for task, reason in self._shedding.hopeless(now, self.requests.next_deadline):
-            if not task.request.outcome:
-                self.scheduler.finish(task.request, Failure("timed_out", reason, role=task.role.name))
+            self.scheduler.finish(task.request, Failure("timed_out", reason, role=task.role.name))
         self.scheduler.review_at = math.inf
         for placement in self.placements:
             if placement.unstarted or placement.queue or placement.lanes:

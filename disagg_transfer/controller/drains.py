@@ -70,9 +70,9 @@ class Drains:
     def on_stranded(self, request: Request) -> None:
         """Its deadline passes while its role has no worker for it."""
         self.given_up += self.closing
-        for job in request.assignments:
-            if job.worker.report.state == "draining" and _has_yet_to_pass(request, job.worker):
-                job.worker.given_up.add(request)
+        for worker in request.workers:
+            if worker.report.state == "draining" and _has_yet_to_pass(request, worker):
+                worker.given_up.add(request)
 
     def _see_to(self, request: Request, worker: Worker) -> bool:
         """Whether the request may still need this worker. It is sent back there if it does now."""
@@ -110,7 +110,7 @@ class Drains:
 
 
 def _has_begun(worker: Worker, request: Request) -> bool:
-    return request not in worker.given_up and any(job.worker is worker for job in request.assignments)
+    return request not in worker.given_up and worker in request.workers
 
 
 def _has_yet_to_pass(request: Request, worker: Worker) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
@@ -81,7 +81,7 @@ class Outcomes:
         if chunk := worker.staged.get(checked.ticket):
             suspect, chunk.suspect = chunk.suspect, None
             if not checked.intact:
-                self._lose_copy(chunk)
+                self._lose_copies([chunk])
             elif suspect:
                 self._health.strike(suspect)
 
@@ -108,8 +108,7 @@ class Outcomes:
                 job.task.count_attempt(job.attempt)
             suspected = job.started_at is not None and not excused
             self._end(job, wire.Ended(job.id, "crashed" if suspected else "free", failure, open_jobs=running))
-        while worker.staged:
-            self._lose_copy(next(iter(worker.staged.values())))
+        self._lose_copies(list(worker.staged.values()))
 
     def _end(self, job: Assignment, ended: wire.Ended) -> None:
         failure, retry, worker = ended.failure or _HANDED_BACK, ended.retry, job.worker
@@ -156,11 +155,16 @@ class Outcomes:
         if maker:
             copies.drop(chunk, self._outbox)
 
-    def _lose_copy(self, chunk: Chunk) -> None:
-        assert chunk.output.task
-        request = chunk.output.task.request
-        copies.drop(chunk, self._outbox)
-        if copies.is_needed(request, chunk):
+    def _lose_copies(self, chunks: list[Chunk]) -> None:
+        by_request = defaultdict[Request, list[Chunk]](list)
+        for chunk in chunks:
+            assert chunk.output.task
+            by_request[chunk.output.task.request].append(chunk)
+        for request, lost in by_request.items():
+            for chunk in lost:
+                copies.drop(chunk, self._outbox)
+            if request.outcome or not any(copies.is_needed(request, chunk) for chunk in lost):
+                continue
             self.totals[request.current.role.index].retries["start_over"] += 1
             log.info("starting over: a staged payload was lost", extra=about(request.id))
             (self._scheduler.start_over if request.result else self._scheduler.recover)(request)

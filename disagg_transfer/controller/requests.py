@@ -16,6 +16,7 @@ from disagg_transfer.wire.common import Failure
 
 if TYPE_CHECKING:
     from disagg_transfer.controller.buffer import Client, Held
+    from disagg_transfer.controller.workers import Worker
 
 OUTCOMES = ("done", "failed", "timed_out", "cancelled")
 KEPT_REQUESTS = 10_000
@@ -43,6 +44,7 @@ class Request(Entity):
     result: Chunk | None = None  # while it is being collected
     last_states: list[str] | None = None  # by role, once it is over, unless all were done
     assignments: list[Assignment] = []
+    workers: set[Worker] = set()  # that it has been assigned to
     held_input: Held | None = None
     held_result: Held | None = None
     emitted: bool = False

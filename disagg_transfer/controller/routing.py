@@ -1,5 +1,7 @@
 """What a role's sources gave it: whether it runs, in how many parts, and on which chunks."""
 
+from collections.abc import Iterator
+
 from disagg_transfer.config.graph import CLIENT, Graph, Role
 from disagg_transfer.config.values import nearest
 from disagg_transfer.controller.requests import Request
@@ -48,14 +50,13 @@ def why_skipped(request: Request, graph: Graph) -> str:
     return f"the last role would not run. Skipped: {'; '.join(reasons)}"
 
 
-def readers(request: Request, chunk: Chunk) -> list[Task]:
-    found = []
+def readers(request: Request, chunk: Chunk) -> Iterator[Task]:
+    """The last part first, since it is the last to be done with the chunk."""
     for follower, portion in chunk.output.portions.items():
         part = chunk.sequence - portion.first
         if follower != CLIENT and 0 <= part < (portion.parts or 1):
             tasks = request.tasks[follower]
-            found += [tasks[part]] if portion.parts and tasks[0].part is not None else tasks
-    return found
+            yield from [tasks[part]] if portion.parts and tasks[0].part is not None else reversed(tasks)
 
 
 def _keys(given: Given) -> list[str]:

@@ -74,10 +74,9 @@ class Scheduler:
                     self._enqueue(task, given)
 
     def recover(self, request: Request) -> None:
-        while lost := next(
-            (task for tasks in request.tasks[::-1] for task in tasks if _is_missed(task)), None
-        ):
-            self._reset(lost)
+        while lost := [task for tasks in request.tasks for task in tasks if _is_missed(task)]:
+            for task in lost:
+                self._reset(task)
         self.advance(request, range(len(request.tasks)))
 
     def run_again(self, task: Task, worker: Worker | None = None) -> None:
@@ -127,6 +126,7 @@ class Scheduler:
         request.history.append(("", request.outcome, self._clock.now))
         request.tasks, request.input.chunks, request.params = [], [], b""
         request.held_input = request.result = None
+        request.workers.clear()
         self._requests.retire(request)
 
     def dispatch(self, placement: Placement) -> None:
@@ -141,6 +141,7 @@ class Scheduler:
             next(self._ids), worker, task, task.part, task.attempts + 1, task.queued_at, now, behind
         )
         worker.jobs[job.id], placement.unstarted[job], worker.isolating = job, None, task.group_limit == 1
+        request.workers.add(worker)
         request.assignments.append(job)
         del request.assignments[:-KEPT_STEPS]
         timeout_s, parts = request.deadline - now, len(request.tasks[task.role.index])
@@ -388,7 +389,9 @@ class Scheduler:
             client.results[request.token] = held
             payload = Parcel(payload.size, payload.seal, ticket=held.ticket)
         result = to_client.Result(request.token, payload, maker.name)
-        for (task, *_), count in zip(request.tasks, request.attempts, strict=True):
+        for tasks, count in zip(request.tasks, request.attempts, strict=True):
+            if (task := tasks[0]).state == "done" and count < 2:
+                continue
             # One that has been left out since it ran counts as having run again, so that its events are void.
             left_out = task.state == "skipped" or maker.role.index in self._graph.ancestors[task.role.index]
             if (count := count + (count and left_out)) > 1:

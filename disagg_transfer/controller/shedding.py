@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from disagg_transfer.config.graph import Graph
 from disagg_transfer.controller.placement import PATIENCE_S, RECENT_JOBS, Placement
+from disagg_transfer.controller.requests import Request
 from disagg_transfer.controller.tasks import Task
 
 _FEWEST_SAMPLES = 3
@@ -21,7 +22,7 @@ class Shedding:
         self.period_s = _LONGEST_PERIOD_S  # until it should look again
 
     def hopeless(self, now: float, next_deadline: float) -> Iterator[tuple[Task, str]]:
-        """With the reason. The last in a line has nobody to give way to, so it is tried."""
+        """With the reason. The caller must end each one's request before it asks for the next."""
         self.period_s = _LONGEST_PERIOD_S
         for index, placement in enumerate(self._placements):
             at_workers = _waiting_at_workers(placement, now)
@@ -39,15 +40,7 @@ class Shedding:
             self.period_s = min(self.period_s, period_s)
             lines = [[task for _, _, task in line] for line in (placement.queue, *placement.lanes.values())]
             for line in (at_workers + lines[0], *lines[1:]):
-                ahead = 0
-                for task in line[:-1]:
-                    # Shedding a job that has been sent leaves a gap at its worker, so the queue is stricter.
-                    expected_s = ahead * interval_s + need_s + (0 if task.assignment else 2 * period_s)
-                    if expected_s <= (left_s := task.request.deadline - now):
-                        ahead += 1
-                        continue
-                    why = f"behind {ahead} waiting requests, this one would take about {expected_s:.3g} s"
-                    yield task, f"role {task.role.name} is overloaded: {why}, and has {left_s:.3g} s"
+                yield from _too_late(line, now, interval_s, need_s, period_s)
 
     def on_late(self, task: Task) -> None:
         """A worker had it at its deadline. While all end so there is nothing to judge by: try a fresh one."""
@@ -58,6 +51,25 @@ class Shedding:
         followers = self._graph.followers[index]
         turns = (_turn_s(self._placements[each], since) + self._after_s(each, since) for each in followers)
         return max(turns, default=0.0)
+
+
+def _too_late(
+    line: list[Task], now: float, interval_s: float, need_s: float, period_s: float
+) -> Iterator[tuple[Task, str]]:
+    """The last request has nobody to give way to, so it is tried."""
+    ahead, counted = 0, dict[Request, int]()
+    for task in line:
+        request = task.request
+        if request.outcome:
+            continue
+        # Shedding a job that has been sent leaves a gap at its worker, so the queue is stricter.
+        expected_s = ahead * interval_s + need_s + (0 if task.assignment else 2 * period_s)
+        if expected_s <= (left_s := request.deadline - now) or request is line[-1].request:
+            ahead, counted[request] = ahead + 1, counted.get(request, 0) + 1
+            continue
+        why = f"behind {ahead} waiting jobs, this request would take about {expected_s:.3g} s"
+        yield task, f"role {task.role.name} is overloaded: {why}, and has {left_s:.3g} s"
+        ahead -= counted.pop(request, 0)
 
 
 def _waiting_at_workers(placement: Placement, now: float) -> list[Task]:

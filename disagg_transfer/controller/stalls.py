@@ -49,9 +49,8 @@ class Stalls:
             return
         if worker.starved[0] != first.id:
             worker.starved = first.id, now
-        waiting = [job.task for job in worker.jobs.values() if job.task] + self._placements[
-            worker.role.index
-        ].heads
+        waiting = [job.task for job in worker.jobs.values() if job.task]
+        waiting += self._placements[worker.role.index].heads
         oldest, holders = min(task.request.number for task in waiting), {task.request for task in held}
         if any(request.number < oldest for request in holders):
             return  # they will move on
@@ -72,7 +71,7 @@ class Stalls:
             )
             self._totals[worker.role.index].retries["start_over"] += 1
             self._scheduler.start_over(request)
-        elif younger or worker.report.usage.lent_bytes or worker.report.usage.kept_bytes:
+        elif younger or worker.report.usage.lent_bytes:
             return
         elif worker not in starved.avoid:
             starved.avoid += (worker,)

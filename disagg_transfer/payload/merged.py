@@ -8,8 +8,10 @@ from disagg_transfer.payload.values import Values
 
 
 class Merged(Mapping[str, Any]):
-    def __init__(self, payloads: Mapping[str, Values], ancestors: Mapping[str, set[str]]) -> None:
-        self._payloads, self._ancestors = payloads, ancestors
+    def __init__(
+        self, payloads: Mapping[str, Values], ancestors: Mapping[str, set[str]], in_parts: list[str]
+    ) -> None:
+        self._payloads, self._ancestors, self._in_parts = payloads, ancestors, in_parts
 
     def __getitem__(self, key: str) -> Any:
         return self.holder(key)[key]
@@ -35,6 +37,9 @@ class Merged(Mapping[str, Any]):
                 f"inputs[{key!r}] comes from {' and '.join(latest)}, and neither comes after the other; "
                 f"read job.sources[{latest[0]!r}][{key!r}]"
             )
+        if not latest and self._in_parts:
+            name = self._in_parts[0]
+            raise KeyError(f"{key!r}; role {name} ran in parts, so its outputs are in job.sources[{name!r}]")
         if not latest:
             raise KeyError(key)
         return self._payloads[latest[0]]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from time import perf_counter
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NoReturn
 
 from disagg_transfer.config.graph import Graph
 from disagg_transfer.config.values import nearest
@@ -13,12 +13,17 @@ from disagg_transfer.payload.merged import Merged
 from disagg_transfer.runner.mappings import Leased
 
 
+class _Sources(dict[str, Values | list[Values]]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise KeyError(f"{name!r} gave nothing or is no source; this job has payloads from {', '.join(self)}")
+
+
 class Inputs:
     def __init__(self, leases: list[Leased], graph: Graph, device: str, rank: int, ranks: int) -> None:
         self._graph, self._reader = graph, (device, rank, ranks)
         # Mapped now, so that a fork finds them whether or not they have been read.
         self._unopened = [(leased.lease, leased.to_read()) for leased in leases]
-        self._sources: dict[str, Values | list[Values]] = {}
+        self._sources = _Sources()
         self._all: list[Values] = []
         self._merged: Values | Merged | None = None
         self._open_s = 0.0
@@ -50,11 +55,13 @@ class Inputs:
                 parts.append(values)
             else:
                 self._sources[name] = whole[lease.source] = values
-        if len(whole) == 1:
+        if len(whole) == 1 and not lists:
             (self._merged,) = whole.values()
         else:
             ancestors = {graph.name(each): set(map(graph.name, graph.ancestors[each])) for each in whole}
-            self._merged = Merged({graph.name(each): values for each, values in whole.items()}, ancestors)
+            self._merged = Merged(
+                {graph.name(each): values for each, values in whole.items()}, ancestors, list(lists)
+            )
         self._unopened, self._open_s = [], perf_counter() - began
         return self._merged
 

@@ -20,9 +20,9 @@ class Router:
     def split(self, output: Any, part: int | None) -> tuple[dict[str, Any], list[Portion] | None]:
         """The payloads are in order, by the names that errors and the other ranks know them by."""
         is_plain = type(output) is dict or not isinstance(output, Route | Spread)
-        if is_plain and (part is not None or not self._has_conditions):
+        if is_plain and not self._has_conditions:
             return {"payload": output}, None
-        if part is not None:
+        if part is not None and not is_plain:
             raise PayloadError(
                 f"role {self._role} runs in parts here, so it cannot return a {type(output).__name__}"
             )
@@ -40,7 +40,9 @@ class Router:
                 key: None for each in parts.values() if wanted and isinstance(each, Mapping) for key in each
             }
             if parts:
-                told = telling_keys([key for key in keys if isinstance(key, str)], wanted)
+                told = telling_keys(
+                    [key for key in keys if key in wanted or (isinstance(key, str) and not part)], wanted
+                )
                 portions.append(
                     Portion(follower, firsts[identity], len(parts) * isinstance(value, Spread), told)
                 )

@@ -1,4 +1,4 @@
-"""`after` and `when` in the file, the limits on them, and their drawing."""
+"""`after` and `when` in the file, and their drawing."""
 
 import os
 import subprocess
@@ -8,10 +8,8 @@ import pytest
 from disagg_transfer import ConfigError
 from disagg_transfer.config import parse_config
 from disagg_transfer.config.graph import Graph
-from disagg_transfer.wire.common import Portion, Timings
-from disagg_transfer.wire.worker import Done
 from tests.cli.commands import run
-from tests.support.bare_controller import SMALL, BareController
+from tests.support.bare_controller import BareController
 from tests.support.cluster import COMMAND
 
 FILE = """
@@ -69,17 +67,6 @@ def test_a_worker_with_another_graph_is_refused(key, value):
     controller = BareController({"name": "a"}, {"name": "b"})
     controller.config = parse_config({"roles": [{"name": "a"}, {"name": "b", key: value}]})
     assert f"disagrees on `{key}` of role b" in controller.join("a-0", "a")[0][1].reason
-
-
-def test_parts_count_against_the_controller_s_buffer():
-    controller = BareController(
-        *({"name": name, "concurrency": 9} for name in "abc"), controller={"buffer": "2MiB"}
-    )
-    controller.join("a-0", "a", concurrency=9)
-    for _, assign in [sent for name in "xy" for sent in controller.submit(name)]:
-        controller.tell("a-0", Done(assign.job, [SMALL] * 1024, Timings(), [Portion(1, parts=1024)]))
-    assert controller.status("x")["state"] == "b_waiting"
-    assert "parts of active requests fill controller.buffer" in controller.status("y")["error"]
 
 
 def test_the_graph_is_drawn(tmp_path):

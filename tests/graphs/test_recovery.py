@@ -2,6 +2,7 @@
 
 import pytest
 
+from disagg_transfer import RequestFailed, Route, Spread
 from tests.graphs.traffic import checking_roles, run_every_shape
 from tests.runner.helpers import MIB, noise, wait_for_usage
 from tests.support.cluster import wait_until
@@ -57,3 +58,18 @@ def test_joins_go_on_when_a_pool_holds_two_payloads(cluster, same_host, overflow
     cluster.start(*checking_roles(**pools), transfer={"same_host": same_host})
     run_every_shape(cluster, MIB, rounds=4, c=0.02)
     cluster.wait_until_empty()
+
+
+def test_parts_whose_outputs_can_never_fit_fail_and_say_what_to_raise(graph):
+    graph.start({"a": "@client", "b": "a", "c": "b"}, b={"overflow": 0})
+    request = graph.submit({"data": noise(MIB)})
+    job = graph.take("b")
+    kept = job.inputs["data"]  # which must not be taken for room that is about to be freed
+    job.finish(Route({"@client": {}}))
+    request.result()
+    request = graph.submit(Spread([{}, {}]), timeout=30)
+    for _ in range(3):
+        graph.take("b").finish({"data": noise(10 * MIB)})
+    with pytest.raises(RequestFailed, match="do not fit together on b-0; raise send_pool or overflow"):
+        request.result()
+    assert kept.any()

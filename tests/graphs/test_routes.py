@@ -144,7 +144,7 @@ def test_a_failure_cancels_the_other_branch(diamond):
         (Spread({}), "a Spread takes a list"),
         (Spread([{}, {"x": object()}]), r"Spread\[1\]\['x'\]"),
         (Spread([{}] * 1025), "1025 parts, and the limit is 1024"),
-        ({"x": Spread([{}])}, "Spread"),
+        ({"x": Spread([{}])}, "a Spread that or a value of a Route"),
     ],
 )
 def test_a_mistake_is_refused_and_the_job_goes_on(diamond, output, message):

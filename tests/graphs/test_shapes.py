@@ -30,13 +30,17 @@ def test_when_skips_a_role_and_a_later_source_wins_a_key(graph):
 
 
 def test_only_one_source_may_spread(graph):
-    graph.start({"a": "@client", "b": "@client", "c": ["a", "b"], "d": "c"})
+    graph.start({"a": "@client", "b": "@client", "c": ["a", "b"], "d": "c"}, d={"when": "sum"})
     request = graph.submit(Spread([{"n": 0}, {"n": 1}]))
     graph.take("b").finish({"base": 10})
     for _ in range(2):
         job = graph.take("c")
         job.finish({"sum": job.inputs["n"] + job.inputs["base"]})
     d = graph.take("d")
+    with pytest.raises(KeyError, match="role c ran in parts"):
+        d.inputs["sum"]
+    with pytest.raises(KeyError, match="this job has payloads from c"):
+        d.sources["b"]
     d.finish({"sums": [each["sum"] for each in d.sources["c"]]})
     assert request.result() == {"sums": [10, 11]}
     request = graph.submit(Spread([{}]))

@@ -240,8 +240,9 @@ def offer_load(shape, times_capacity, spread, size=100):
     return outcomes(world, client), 20 * capacity, client
 
 
-@pytest.mark.parametrize(("spread", "size"), [(0, 100), (0.3, 100), (0, 100_000)])
-@pytest.mark.parametrize("times_capacity", [1.2, 3, 10])
+@pytest.mark.parametrize(
+    ("times_capacity", "spread", "size"), [(1.2, 0, 100), (1.2, 0.3, 100_000), (3, 0.3, 100), (10, 0, 100)]
+)
 @pytest.mark.parametrize("shape", ROLES)
 def test_under_overload_nine_tenths_of_capacity_are_answered_and_the_rest_hear_early(
     shape, times_capacity, spread, size

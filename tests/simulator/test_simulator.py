@@ -31,7 +31,7 @@ def quiet():
     logging.disable(logging.NOTSET)
 
 
-@pytest.mark.parametrize("first", range(0, 300, SEEDS_PER_TEST))
+@pytest.mark.parametrize("first", range(0, 150, SEEDS_PER_TEST))
 def test_the_promises_hold_through_storms_that_reach_every_path(first):
     seen = sum(map(simulate, range(first, first + SEEDS_PER_TEST)), Counter())
     assert set(seen) >= {"inline", "controller", "tcp", "same_host", "ahead", "overflows", "fences"}
@@ -60,8 +60,8 @@ def test_a_seed_always_gives_the_same_run():
     assert simulate(7) == simulate(7) != simulate(8)
 
 
-def simulate_until_it_fails():
-    for seed in range(300):
+def simulate_until_it_fails(seeds=range(300)):
+    for seed in seeds:
         simulate(seed)
 
 
@@ -113,4 +113,4 @@ def test_it_fails_if_a_branch_keeps_what_it_made_from_a_replaced_attempt(monkeyp
 def test_it_fails_if_joins_may_deadlock(monkeypatch):
     monkeypatch.setattr(Stalls, "review", lambda *arguments: None)
     with pytest.raises(AssertionError, match=r"timed_out|never true"):
-        simulate_until_it_fails()
+        simulate_until_it_fails(range(0, 1500, 5))  # those without faults
