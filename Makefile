@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-deployment test-installs lint bench soak runtime development
+.PHONY: demo test test-slow test-deployment test-installs lint bench soak runtime development
 
 demo: runtime
 	$(BIN)/disagg-transfer demo
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal -m "not deployment"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not deployment and not slow"
+
+test-slow: development
+	$(BIN)/pytest -m slow
 
 test-deployment: development
 	@tests/deployment/install-tools $(VENV)

@@ -7,7 +7,7 @@ from tests.faults.pipeline import MIB, NEVER
 from tests.graphs.traffic import checking_roles, plan
 from tests.support.cluster import wait_until
 
-pytestmark = pytest.mark.rdma
+pytestmark = [pytest.mark.rdma, pytest.mark.slow]
 
 WORKERS = ("a-0", "b-0", "c-0", "c-1", "d-0")
 EMULATED_START_S = 270

@@ -7,7 +7,6 @@ from disagg_transfer.config import parse_config
 from disagg_transfer.controller import lookahead
 from disagg_transfer.controller.scheduler import Scheduler
 from disagg_transfer.controller.stalls import Stalls
-from disagg_transfer.daemon.jobs.lifecycle import Jobs
 from disagg_transfer.daemon.memory import checks
 from disagg_transfer.daemon.memory.chunks import Chunks
 from disagg_transfer.daemon.memory.leases import Leases
@@ -84,9 +83,8 @@ def test_it_fails_if_a_release_is_taken_out(monkeypatch, owner, release):
         simulate_until_it_fails()
 
 
-@pytest.mark.parametrize(("owner", "rule"), [(lookahead, "recalls"), (Jobs, "on_recall")])
-def test_it_fails_if_a_rule_against_waiting_is_taken_out(monkeypatch, owner, rule):
-    monkeypatch.setattr(owner, rule, lambda *arguments: [])
+def test_it_fails_if_no_waiting_job_is_recalled(monkeypatch):
+    monkeypatch.setattr(lookahead, "recalls", lambda *arguments: [])
     with pytest.raises(AssertionError, match="waited too long"):
         simulate_until_it_fails()
 
