@@ -1,6 +1,6 @@
 """Turns values into a payload in three steps: check, lay out, write."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import methodcaller
 from typing import Any
 
@@ -12,7 +12,6 @@ from disagg_transfer.payload.adoption import adopt
 from disagg_transfer.payload.counting import too_much_structure
 from disagg_transfer.payload.footprints import Footprint
 from disagg_transfer.payload.format import FOOTER, aligned
-from disagg_transfer.payload.paths import name_path
 from disagg_transfer.payload.selection import whole_of
 from disagg_transfer.payload.shards import describe_shards, place_shards
 from disagg_transfer.payload.sources import Source
@@ -42,12 +41,12 @@ class Packer:
         *,
         empties: Sequence[tuple[int, int]] = (),
         shards_only: bool = False,
-        wrappers: int = 0,  # outer levels that are ours, and do not count as nesting
-        name_path: Callable[[Sequence[Any]], str] = name_path,
+        wrappers: int = 0,  # outer levels that are ours: they are no nesting, and errors leave them out
+        root: str = "payload",  # what errors call it
     ) -> None:
         walk = Walk(wrappers)
-        self._tree = walk.run(values, shards_only, name_path)
-        self._name_path = name_path
+        self._tree = walk.run(values, shards_only, root)
+        self._root = root
         self._shards_only = shards_only
         self._shards = walk.shards
         self._unplaced = walk.sources
@@ -77,7 +76,7 @@ class Packer:
             offset += aligned(source.size)
         self._manifest = _encode_manifest(self._tree)
         if len(self._manifest) > MANIFEST_BYTES:
-            raise PayloadError(f"{self._name_path(())}: {too_much_structure()}")
+            raise PayloadError(f"{self._root}: {too_much_structure()}")
         self._size = offset - self._origin + len(self._manifest) + FOOTER.size
         return self._size
 
@@ -109,7 +108,7 @@ class Packer:
         # No pool has vouched for this size, and a client learns the controller's limit only later.
         if size > REPEATED_BYTES and size > REPEATED_BYTES + _memory_behind(self._written):
             raise PayloadError(
-                f"{self._name_path(())}: it takes {size} bytes, more than {REPEATED_BYTES} of which "
+                f"{self._root}: it takes {size} bytes, more than {REPEATED_BYTES} of which "
                 "repeat the same memory: send each tensor or string once, and unexpanded"
             )
         payload = bytearray(self._origin + size)

@@ -32,6 +32,9 @@ class Parts:
             self.size += len(part)
 
     def cut(self, offset: int, size: int) -> Any:
+        data = self._parts[0][offset : offset + size]
+        if len(data) == size:
+            return data
         index = bisect_right(self._starts, offset) - 1
         start = offset - self._starts[index]
         data = self._parts[index][start : start + size]

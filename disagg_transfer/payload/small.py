@@ -6,12 +6,11 @@ from disagg_transfer.errors import PayloadError
 from disagg_transfer.limits import SMALL_VALUE_BYTES
 from disagg_transfer.payload.format import Buffer, damaged
 from disagg_transfer.payload.packer import Packer
-from disagg_transfer.payload.paths import name_path
 from disagg_transfer.payload.values import Values
 
 
 def pack_value(value: Any, what: str) -> bytes:
-    packer = Packer({"value": value}, wrappers=1, name_path=lambda path: name_path(path[1:], what))
+    packer = Packer({"value": value}, wrappers=1, root=what)
     size = packer.lay_out()
     if size > SMALL_VALUE_BYTES:
         raise PayloadError(f"{what} takes {size} bytes, and the limit is {SMALL_VALUE_BYTES}")

@@ -1,7 +1,7 @@
 """Checks a handler's values, and turns them into a tree that MessagePack can encode."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.msgpack import Ext
@@ -18,6 +18,7 @@ from disagg_transfer.payload.extra_state import refuse_extra_state
 from disagg_transfer.payload.format import BIG_INT, BYTES, STR, TUPLE
 from disagg_transfer.payload.markers import Shard
 from disagg_transfer.payload.merged import Merged
+from disagg_transfer.payload.paths import name_path
 from disagg_transfer.payload.selection import PageLists
 from disagg_transfer.payload.shards import HeldShard
 from disagg_transfer.payload.sources import Source, source_of, string_source, tensor_source
@@ -62,7 +63,7 @@ class Walk:
         self._page_lists: PageLists = {}
         self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
 
-    def run(self, values: Any, shards_only: bool, name_path: Callable[[Sequence[Any]], str]) -> Any:
+    def run(self, values: Any, shards_only: bool, root: str) -> Any:
         try:
             if shards_only:
                 return self._find_shards(values, set())
@@ -70,7 +71,9 @@ class Walk:
                 raise PayloadError(f"must be a dict with string keys, not {type(values).__qualname__}")
             return self._mapping(values)
         except PayloadError as error:
-            raise PayloadError(f"{name_path(self._path)}: {error}") from None
+            raise PayloadError(
+                f"{name_path(self._path[self._deepest - NESTING_DEPTH :], root)}: {error}"
+            ) from None
 
     def _value(self, value: Any) -> Any:
         kind = type(value)

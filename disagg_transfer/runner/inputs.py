@@ -10,7 +10,10 @@ from disagg_transfer.config.values import nearest
 from disagg_transfer.errors import DisaggError, PayloadError
 from disagg_transfer.payload import Values
 from disagg_transfer.payload.merged import Merged
-from disagg_transfer.runner.mappings import Leased
+from disagg_transfer.runner.mappings import Leased, Parts
+from disagg_transfer.wire.local import Lease
+
+Reader = tuple[str, int, int]  # its device, its rank, and how many ranks there are
 
 
 class _Sources(dict[str, Values | list[Values]]):
@@ -19,59 +22,49 @@ class _Sources(dict[str, Values | list[Values]]):
 
 
 class Inputs:
-    def __init__(self, leases: list[Leased], graph: Graph, device: str, rank: int, ranks: int) -> None:
-        self._graph, self._reader = graph, (device, rank, ranks)
-        # Mapped now, so that a fork finds them whether or not they have been read.
-        self._unopened = [(leased.lease, leased.to_read()) for leased in leases]
-        self._sources = _Sources()
-        self._all: list[Values] = []
+    __slots__ = ("_all", "_graph", "_merged", "_open_s", "_reader", "_sources", "_unopened")
+
+    def __init__(self, leases: list[Leased], graph: Graph, reader: Reader) -> None:
+        self._graph, self._reader, self._open_s = graph, reader, 0.0
+        self._unopened: list[tuple[Lease, Parts]] = []
+        for leased in leases:  # mapped now, so that a fork finds them whether or not they have been read
+            self._unopened.append((leased.lease, leased.to_read()))
+        self._all: list[tuple[int, bool, Values]] = []  # with its source, and whether that ran in parts
         self._merged: Values | Merged | None = None
-        self._open_s = 0.0
+        self._sources: _Sources | None = None
 
     @property
     def load_s(self) -> float:
         load_s = self._open_s
-        for values in self._all:
+        for _, _, values in self._all:
             load_s += values.load_s
         return load_s
 
     @property
     def sources(self) -> Mapping[str, Any]:
         self.merged()
-        return MappingProxyType(self._sources)
+        return MappingProxyType(self._by_source())
 
     def merged(self) -> Values | Merged:
         if self._merged is not None:
             return self._merged
         if not self._unopened:
             raise DisaggError("these inputs are gone: their job has ended or released them")
-        began, graph, whole = perf_counter(), self._graph, {}
-        self._all = [parts.values(*self._reader) for _, parts in self._unopened]
-        lists: dict[str, list[Values]] = {}
-        for (lease, _), values in zip(self._unopened, self._all, strict=True):
-            name = graph.name(lease.source)
-            if lease.listed:
-                self._sources[name] = parts = lists.setdefault(name, [])
-                parts.append(values)
-            else:
-                self._sources[name] = whole[lease.source] = values
-        if len(whole) == 1 and not lists:
-            (self._merged,) = whole.values()
-        else:
-            ancestors = {graph.name(each): set(map(graph.name, graph.ancestors[each])) for each in whole}
-            self._merged = Merged(
-                {graph.name(each): values for each, values in whole.items()}, ancestors, list(lists)
-            )
-        self._unopened, self._open_s = [], perf_counter() - began
+        began, opened = perf_counter(), []
+        for lease, parts in self._unopened:
+            opened.append((lease.source, lease.listed, parts.values(*self._reader)))
+        self._all, self._unopened = opened, []
+        self._merged = opened[0][2] if len(opened) == 1 and not lease.listed else self._merge()
+        self._open_s = perf_counter() - began
         return self._merged
 
     def holder(self, key: str, source: str | None) -> Values:
         merged = self.merged()
         if source is None:
             return merged.holder(key) if isinstance(merged, Merged) else merged
-        found = self._sources.get(source)
+        found = self._by_source().get(source)
         if found is None:
-            hint = f"the nearest is {nearest(str(source), self._sources)!r}"
+            hint = f"the nearest is {nearest(str(source), self._by_source())!r}"
             raise PayloadError(f"this job has no payload from {source!r}; {hint}")
         if isinstance(found, list):
             raise PayloadError(f"role {source} ran in parts; call this on one of job.sources[{source!r}]")
@@ -79,5 +72,22 @@ class Inputs:
 
     def close(self) -> None:
         self._unopened = []
-        for values in self._all:
+        for _, _, values in self._all:
             values.close()
+
+    def _by_source(self) -> _Sources:
+        if self._sources is None:
+            self._sources, lists = _Sources(), dict[int, list[Values]]()
+            for source, listed, values in self._all:
+                if listed:
+                    lists.setdefault(source, []).append(values)
+                self._sources[self._graph.name(source)] = lists.get(source, values)
+        return self._sources
+
+    def _merge(self) -> Merged:
+        name, whole, ancestors = self._graph.name, {}, {}
+        for source, listed, values in self._all:
+            if not listed:
+                whole[name(source)] = values
+                ancestors[name(source)] = set(map(name, self._graph.ancestors[source]))
+        return Merged(whole, ancestors, [each for each in self._by_source() if each not in whole])

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from time import perf_counter
 from typing import Any
 
@@ -22,7 +22,6 @@ from disagg_transfer.payload import (
     view_as,
 )
 from disagg_transfer.payload.markers import Route, Spread
-from disagg_transfer.payload.paths import name_path
 from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import CANCELLED, Connection
 from disagg_transfer.runner.inputs import Inputs
@@ -31,7 +30,7 @@ from disagg_transfer.runner.slot_view import SlotView
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import Failure, Message, sendable
 
-_NO_INPUTS = Inputs([], Graph([]), "cpu", 0, 1)  # for `__del__`, if mapping them fails
+_NO_INPUTS = Inputs([], Graph([]), ("cpu", 0, 1))  # for `__del__`, if mapping them fails
 _decode_pieces = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 _DROPPED = Failure("failed", "the runner dropped the job without calling finish or fail", kind="handler")
 
@@ -66,7 +65,7 @@ class Job:
         self.rank = connection.rank
         self.ranks = connection.settings.ranks
         self.part = offer.part
-        self._inputs = Inputs(inputs, connection.graph, connection.settings.device, self.rank, self.ranks)
+        self._inputs = Inputs(inputs, connection.graph, (connection.settings.device, self.rank, self.ranks))
 
     def __repr__(self) -> str:
         return f"<Job of request {self.request_id!r}, attempt {self.attempt}>"
@@ -220,35 +219,35 @@ class Job:
         """Fills in the message, and adds the slots that it writes to `slots`."""
         if output is None and self.rank == 0:
             raise PayloadError("the output must be a dict, and is None; is a `return` missing?")
-        payloads, message.portions = self._connection.router.split(output, self.part)
-        empties, ranges, packers, has_shards = [], [], {}, False
-        for slot, view in self._empties if len(payloads) == 1 else ():  # one payload could spoil another's
-            if view.writes_through:
-                empties.append(slot)
-                ranges.append((view.address, len(view.data)))
-        for name, values in payloads.items():
-            naming = partial(name_path, root=name)
-            packers[name] = packer = Packer(
-                values, empties=ranges, shards_only=self.rank > 0, name_path=naming
-            )
-            has_shards |= bool(packer.pieces)
-        if has_shards and self.ranks > 1:
+        connection = self._connection
+        payloads, message.portions = connection.router.split(output, self.part)
+        empties, ranges = [], []
+        if self._empties and len(payloads) == 1:  # one payload could spoil another's
+            for slot, view in self._empties:
+                if view.writes_through:
+                    empties.append(slot)
+                    ranges.append((view.address, len(view.data)))
+        packers = {}
+        for name in payloads:
+            packers[name] = Packer(payloads[name], empties=ranges, shards_only=self.rank > 0, root=name)
+        if self.ranks > 1 and any(packer.pieces for packer in packers.values()):
             self._stage_with_other_ranks(packers, message, slots)
         elif self.rank == 0:
-            checksum, room, large = self._connection.settings.checksum, self._inline_bytes, {}
-            for index, packer in enumerate(packers.values()):
+            checksum, room, large = connection.settings.checksum, self._inline_bytes, []
+            stamp = self._id
+            for packer in packers.values():
                 if (size := packer.lay_out()) <= room and not packer.adopted:
-                    message.outputs.append(staging.inline_output(packer, self._id + index, checksum))
+                    message.outputs.append(staging.inline_output(packer, stamp, checksum))
                     room -= size
                 else:
-                    large[index] = packer, size
+                    large.append((stamp, packer, size))
+                stamp += 1
             if large:
-                slot = self._reserve_output([size for _, size in large.values()])
-                slots += [*(empties[index] for packer, _ in large.values() for index in packer.adopted), slot]
-            for place, (index, (packer, _)) in enumerate(large.items()):
-                message.outputs.insert(
-                    index, staging.slot_output(packer, self._id + index, checksum, slots, place)
-                )
+                slot = self._reserve_output([size for _, _, size in large])
+                slots += [*(empties[index] for _, packer, _ in large for index in packer.adopted), slot]
+                for place, (stamp, packer, _) in enumerate(large):
+                    written = staging.slot_output(packer, stamp, checksum, slots, place)
+                    message.outputs.insert(stamp - self._id, written)
 
     def _stage_with_other_ranks(
         self, packers: dict[str, Packer], message: local.Finish, slots: list[Leased]
