@@ -32,8 +32,9 @@ def recalls(placement: Placement, now: float) -> list[Assignment]:
         is_free = worker.rank and worker.load < worker.registration.concurrency
         worker.free_since = min(worker.free_since, now) if is_free else math.inf
     free = {worker: worker.load for worker in placement.workers if worker.free_since <= now - PATIENCE_S}
-    if any(task.group_limit == 1 for task in placement.heads):
-        free = {}  # a worker is being emptied for it
+    for task in placement.heads:
+        for worker in placement.candidates(task) if task.group_limit == 1 else ():
+            free.pop(worker, None)  # it may be being emptied for that task
     found = []
     for worker in dict.fromkeys(job.worker for job in placement.unstarted):
         places = worker.registration.concurrency

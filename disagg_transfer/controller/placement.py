@@ -141,7 +141,7 @@ class Placement:
                 self.remove(task)
                 return task, worker
             if task.group_limit == 1 and not emptying:
-                emptying = min(self._candidates(task), key=lambda worker: worker.load, default=None)
+                emptying = min(self.candidates(task), key=lambda worker: worker.load, default=None)
         while self.queue and not (len(self._with_room) == 1 and self._with_room[0][2] is emptying):
             entry, self.youngest_next = self.queue.pop(-self.youngest_next), False
             task = entry[2]
@@ -150,11 +150,16 @@ class Placement:
             needs = task.avoid, task.group_limit, tuple(fits(task, worker) for worker in self.workers)
             insort(self.lanes.setdefault(needs, []), entry)
             if task.group_limit == 1 and not emptying:
-                emptying = min(self._candidates(task), key=lambda worker: worker.load, default=None)
+                emptying = min(self.candidates(task), key=lambda worker: worker.load, default=None)
         return None
 
+    def candidates(self, task: Task) -> list[Worker]:
+        """A retry goes to another worker if there is one."""
+        able = [worker for worker in self.workers if worker.in_rotation and fits(task, worker)]
+        return [worker for worker in able if worker not in task.avoid] or able
+
     def _choose(self, task: Task, emptying: Worker | None) -> Worker | None:
-        wanted = self._candidates(task) if task.avoid else self.workers
+        wanted = self.candidates(task) if task.avoid else self.workers
         is_plain = not (task.input_bytes or task.output_bytes or task.group_limit)
         for _, _, worker in self._with_room:
             if worker is emptying or worker not in wanted:
@@ -163,15 +168,10 @@ class Placement:
                 self._picks += 1
                 worker.picked = self._picks
                 return worker
-        if is_plain or self._candidates(task):
+        if is_plain or self.candidates(task):
             return None
         benched = (each for each in self.workers if self._is_able(each) and has_room(each))
         return next((each for each in benched if fits(task, each) and may_join(task, each)), None)
-
-    def _candidates(self, task: Task) -> list[Worker]:
-        """A retry goes to another worker if there is one."""
-        able = [worker for worker in self.workers if worker.in_rotation and fits(task, worker)]
-        return [worker for worker in able if worker not in task.avoid] or able
 
     def _is_able(self, worker: Worker) -> bool:
         report = worker.report

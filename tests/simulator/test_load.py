@@ -311,3 +311,21 @@ def test_an_overloaded_role_recovers_from_a_stall(victim):
     world.run(5)
     before = list(client.outcomes.values()).count("done")
     assert outcomes(world, client)["done"] - before >= 90
+
+
+def test_a_suspect_that_waits_for_one_replica_does_not_keep_jobs_from_moving_to_another():
+    seconds = {"first": 0.0, "slow": 5.0, "medium": 0.3, "behind": 0.0, "suspect": 0.0}
+    small = {"receive_pool_bytes": 100_000, "overflow_bytes": 0}
+    world, client = calm_pipeline(
+        {"replicas": 2} | HANDLER, work_s=lambda name, _: seconds[name], small=small
+    )
+    requests, tokens = world.controller.core.requests.by_id, {}
+    for name in seconds:
+        world.size = lambda name=name: 200_000 if name == "suspect" else 100
+        tokens[name] = client.submit(60, name)
+        world.run(0.01)
+    assert (
+        requests["behind"].assignments[0].worker.name == requests["slow"].assignments[0].worker.name == "a-0"
+    )
+    requests["suspect"].current.group_limit, world.size = 1, lambda: 100
+    assert outcomes(world, client) == {"done": 5} and client.took_s[tokens["behind"]] < 0.6
