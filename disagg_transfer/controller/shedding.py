@@ -13,6 +13,7 @@ from disagg_transfer.controller.tasks import Task
 _FEWEST_SAMPLES = 3
 _MARGIN = 1.25
 _IDLE_S = 1.0  # the work that comes after such a pause may be of another kind
+_FORESIGHT = 10  # times as long as a role has been busy: a slow start says little about a far deadline
 _SHORTEST_PERIOD_S, _LONGEST_PERIOD_S = 0.005, 0.05
 
 
@@ -40,7 +41,9 @@ class Shedding:
             self.period_s = min(self.period_s, period_s)
             lines = [[task for _, _, task in line] for line in (placement.queue, *placement.lanes.values())]
             for line in (at_workers + lines[0], *lines[1:]):
-                yield from _too_late(line, now, interval_s, need_s, period_s)
+                for task, reason in _too_late(line, now, interval_s, need_s, period_s):
+                    if task.request.deadline - now <= _FORESIGHT * (now - since):
+                        yield task, reason
 
     def on_late(self, task: Task) -> None:
         """A worker had it at its deadline. While all end so there is nothing to judge by: try a fresh one."""

@@ -329,3 +329,10 @@ def test_a_suspect_that_waits_for_one_replica_does_not_keep_jobs_from_moving_to_
     )
     requests["suspect"].current.group_limit, world.size = 1, lambda: 100
     assert outcomes(world, client) == {"done": 5} and client.took_s[tokens["behind"]] < 0.6
+
+
+def test_a_slow_start_sheds_no_request_whose_deadline_is_far():
+    world, client = calm_pipeline(HANDLER, work_s=lambda *_: 2.0 if world.now < 8 else 0.1)
+    for _ in range(100):
+        client.submit(150)
+    assert outcomes(world, client) == {"done": 100}
