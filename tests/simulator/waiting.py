@@ -25,9 +25,9 @@ class Waiting:
                         continue
                     if not (job := task.assignment):
                         yield ("a task in the queue, beside an idle worker", task, idle), 0
-                    elif self._could_move(job):
+                    elif self._could_move(job):  # a worker that was picked between two ticks was not idle
                         yield (
-                            ("a job behind another, beside an idle worker", job, idle),
+                            ("a job behind another, beside an idle worker", job, idle, idle.picked),
                             job.arrived_at - job.assigned_at,
                         )
 
