@@ -85,7 +85,8 @@ class Buffer:
             request.client.input_bytes += size
         return True
 
-    def hold(self, request: Request, chunk: Parcel, downloads: Downloads[Request], hashed: bool) -> Held:
+    def hold(self, request: Request, chunk: Parcel, downloads: Downloads[Request], checked: bool) -> Held:
+        hashed = bool(checked and chunk.seal and not chunk.seal.sampled)
         held = Held(self._random.randbytes(16), request, chunk, downloads, hashed)
         self.by_ticket[held.ticket] = held
         return held
@@ -127,8 +128,7 @@ class Buffer:
                 passed_over |= not client.result_bytes
             else:
                 del self.awaiting_room[request]
-                hashed = bool(self._checks_results and chunk.seal and not chunk.seal.sampled)
-                held = request.held_result = self.hold(request, chunk, maker.downloads, hashed)
+                held = request.held_result = self.hold(request, chunk, maker.downloads, self._checks_results)
                 self._payers[held] = client
                 self.result_bytes += chunk.size
                 client.result_bytes += chunk.size

@@ -109,8 +109,7 @@ class Clients:
         client.input_bytes += size
         self._requests.add(request)
         if staged := chunk.data is None:
-            hashed = bool(self._conditions and chunk.seal and not chunk.seal.sampled)
-            request.held_input = self._buffer.hold(request, chunk, client.downloads, hashed)
+            request.held_input = self._buffer.hold(request, chunk, client.downloads, bool(self._conditions))
             chunk = replace(chunk, ticket=request.held_input.ticket)
         input.chunks.append(Chunk(input, 0, chunk, chunk.seal.digest if chunk.seal else 0, staged))
         if not staged:

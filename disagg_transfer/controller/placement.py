@@ -55,9 +55,7 @@ class Placement:
         # Tasks that no worker with room has suited, by what they need, so that they hold up no others.
         self.lanes: dict[Hashable, list[_Entry]] = {}
         self.unstarted: dict[Assignment, None] = {}  # at the workers, and still wanted
-        self.recent: deque[Assignment] = deque(
-            maxlen=RECENT_JOBS
-        )  # done; for shedding.py, as are the next two
+        self.recent = deque[Assignment](maxlen=RECENT_JOBS)  # done; for shedding.py, as are the next two
         self.ran_in_a_row = RECENT_JOBS  # jobs since a request went past this role
         self.youngest_next = False
         self.jobs_in_results = 0

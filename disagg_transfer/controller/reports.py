@@ -9,7 +9,7 @@ from disagg_transfer.config.graph import Graph, Role
 from disagg_transfer.controller.outcomes import Totals
 from disagg_transfer.controller.placement import Placement
 from disagg_transfer.controller.requests import Request, Requests
-from disagg_transfer.controller.tasks import Assignment
+from disagg_transfer.controller.tasks import ENDED, Assignment
 from disagg_transfer.controller.workers import Worker
 from disagg_transfer.wire.common import PHASES
 
@@ -30,7 +30,7 @@ def _role_states(request: Request, roles: list[str]) -> dict[str, str]:
     states = request.role_states() or request.last_states or ["done"] * len(roles)
     named = {}
     for role, state in zip(roles, states, strict=True):
-        if request.outcome and state not in ("done", "skipped"):
+        if request.outcome and state not in ENDED:
             state = request.outcome if request.failure and request.failure.role == role else "cancelled"
         named[role] = "pending" if state == "blocked" else "waiting" if state in _WAITING else state
     return named

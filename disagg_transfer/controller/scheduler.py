@@ -19,7 +19,7 @@ from disagg_transfer.controller.advance_grants import AdvanceGrants
 from disagg_transfer.controller.buffer import Buffer
 from disagg_transfer.controller.placement import UNREAD_BYTES, Placement
 from disagg_transfer.controller.requests import KEPT_STEPS, Request, Requests
-from disagg_transfer.controller.tasks import MOVES, Assignment, Chunk, Output, Task, TaskState
+from disagg_transfer.controller.tasks import ENDED, MOVES, Assignment, Chunk, Output, Task, TaskState
 from disagg_transfer.controller.workers import Outbox, Worker
 from disagg_transfer.logs import about
 from disagg_transfer.wire import client as to_client
@@ -266,7 +266,7 @@ class Scheduler:
             self.finish(request, failure)
         else:  # nothing else is needed now, since a result that is lost starts the request over
             for other in (other for tasks in request.tasks for other in tasks if other is not task):
-                if other.state not in ("blocked", "done", "skipped"):
+                if other.state not in ("blocked", *ENDED):
                     self._withdraw(other)
                     self._move(other, "blocked", shown=False)
                 for chunk in other.output.chunks if other.output else ():

@@ -51,9 +51,15 @@ class Shedding:
         placement.youngest_next = bool(placement.queue) and not _recent_work(placement)[0]
 
     def _after_s(self, index: int, since: float) -> float:
-        followers = self._graph.followers[index]
-        turns = (_turn_s(self._placements[each], since) + self._after_s(each, since) for each in followers)
-        return max(turns, default=0.0)
+        """The slowest way from that role's end to the result."""
+        followers, from_start_s = self._graph.followers, dict[int, float]()
+
+        def from_end_s(role: int) -> float:
+            return max((from_start_s[each] for each in followers[role]), default=0.0)
+
+        for role in reversed(range(index + 1, len(self._placements))):
+            from_start_s[role] = _turn_s(self._placements[role], since) + from_end_s(role)
+        return from_end_s(index)
 
 
 def _too_late(

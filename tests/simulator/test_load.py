@@ -261,28 +261,23 @@ def test_below_capacity_nothing_is_shed(shape):
     assert offer_load(shape, 0.9, 0.3)[0].keys() == {"done"}
 
 
-def test_slow_jobs_of_the_past_do_not_count_against_a_burst_of_quick_ones():
-    world, client = calm_pipeline(HANDLER, work_s=lambda *_: 5.0)
-    for _ in range(5):
+@pytest.mark.parametrize(
+    ("roles", "slow_role", "slow_jobs", "timeout_s", "done"), [(1, "a", 5, 1.0, 55), (2, "b", 16, 5.0, 66)]
+)
+def test_slow_jobs_of_the_past_do_not_count_against_a_burst_of_quick_ones(
+    roles, slow_role, slow_jobs, timeout_s, done
+):
+    world, client = calm_pipeline(
+        *[HANDLER] * roles, work_s=lambda _, role: 5.0 if role == slow_role else 0.01
+    )
+    for _ in range(slow_jobs):
         client.submit(600)
     outcomes(world, client)
     world.run(2)
     world.work_s = lambda *_: 0.01
     for _ in range(50):
-        client.submit(1.0)
-    assert outcomes(world, client) == {"done": 55}
-
-
-def test_a_follower_s_slow_jobs_of_the_past_do_not_count_either():
-    world, client = calm_pipeline(HANDLER, HANDLER, work_s=lambda _, role: 5.0 if role == "b" else 0.01)
-    for _ in range(16):
-        client.submit(600)
-    outcomes(world, client)
-    world.run(2)
-    world.work_s = lambda *_: 0.01
-    for _ in range(50):
-        client.submit(5.0)
-    assert outcomes(world, client) == {"done": 66}
+        client.submit(timeout_s)
+    assert outcomes(world, client) == {"done": done}
 
 
 def test_requests_that_wait_for_the_large_replica_are_not_ahead_of_small_ones():

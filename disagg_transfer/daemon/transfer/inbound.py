@@ -141,12 +141,8 @@ class Inbound:
             arrival.grant.owner = None
         if arrival.download:
             self._downloads.cancel(arrival.download)
-        if group := arrival.group:
-            waiter, group.waiter, group.unplaced = (
-                group.waiter,
-                None,
-                {},
-            )  # without one, the others are no use
+        if group := arrival.group:  # without one, the others are no use
+            waiter, group.waiter, group.unplaced = group.waiter, None, {}
             if waiter:
                 self._pool.cancel(waiter)
         arrival.grant = arrival.download = arrival.group = None
