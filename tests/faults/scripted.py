@@ -63,7 +63,7 @@ class Scripted:
         script.record_run()
         if action:
             getattr(self, action)(job, script)
-        return self._oracle(job)
+        return None if job.ended else self._oracle(job)
 
     def flush(self):
         self._kept.clear()
@@ -75,6 +75,10 @@ class Scripted:
     def hold_while_wanted(self, job, script):
         while script.action and not job.cancelled:
             time.sleep(0.01)
+
+    def finish_and_hold(self, job, script):
+        job.finish(self._oracle(job))
+        self.hold(job, script)
 
     def crash(self, job, script):
         os.kill(os.getpid(), signal.SIGKILL)

@@ -77,6 +77,13 @@ def test_a_runner_that_froze_while_idle_is_replaced_too(shared):
     assert shared.submit().succeeds().running_in("b").pid != pid
 
 
+def test_a_runner_that_hangs_between_two_jobs_is_replaced_too(shared):
+    pid = shared.submit(b="finish_and_hold").succeeds().running_in("b").pid
+    with pytest.raises(RequestTimedOut, match="b_waiting on b-0"):
+        shared.submit(timeout=1.5).result()
+    assert shared.submit().succeeds().running_in("b").pid != pid
+
+
 def test_a_hung_attached_runner_is_detached(pipeline):
     cluster = pipeline.start(b={"handler": None, "hang_grace": "500ms"}).cluster
     with Runner.attach("b-0", runtime_dir=cluster.runtime_dir) as runner:

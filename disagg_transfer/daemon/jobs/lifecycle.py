@@ -1,6 +1,7 @@
 """A job's life at a worker, from Assign to the one Done or Ended that answers it."""
 
 import logging
+import math
 from collections import deque
 
 from disagg_transfer.basics import Clock
@@ -54,6 +55,7 @@ class Jobs:
         self.open = batches.open
         self.row: deque[JobRecord] = deque()
         self.stale_count = self.done_count = 0
+        self._take_due_at = math.inf
 
     def on_assign(self, assign: Assign) -> None:
         if not self._ranks.ready:
@@ -84,7 +86,7 @@ class Jobs:
                 self._outbox.tell_controller(Arrived(job.id, path))
 
     def hand_out(self, jobs: list[JobRecord]) -> None:
-        offers, links = [], self._ranks.by_link
+        offers, links, self._take_due_at = [], self._ranks.by_link, math.inf
         for job in jobs:
             del self._batches.line[job]
             job.unended, inputs, assign = set(range(self._ranks.count)), [], job.assign
@@ -224,6 +226,7 @@ class Jobs:
 
     def tick(self) -> None:
         now, grace_s = self._clock.now, self._role.hang_grace_s
+        self._expect_a_take()
         for job in list(self.by_id.values()):
             if now > job.deadline + _ABORT_GRACE_S:
                 self._cancel(job)
@@ -245,6 +248,16 @@ class Jobs:
                 )
             elif job.verdict and now > job.verdict_at + RANK_GRACE_S:
                 self.lose_runners(f"one rank failed {request}, and the others did not end it", blame=False)
+
+    def _expect_a_take(self) -> None:
+        """A handler's runner can also hang between two jobs, where none is open to time it by."""
+        ranks, grace_s = self._ranks, self._role.hang_grace_s
+        if not (self._role.handler and ranks.ready) or ranks.take or self.open or self._batches.flush:
+            self._take_due_at = math.inf
+            return
+        self._take_due_at = min([self._take_due_at, *(job.deadline for job in self.by_id.values())])
+        if self._clock.now > self._take_due_at + grace_s:
+            self.lose_runners(f"a runner had not taken a job {grace_s:g} s past its deadline", blame=False)
 
     def _open(self, job: JobRecord) -> None:
         job.move("open")
