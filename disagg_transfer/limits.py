@@ -18,3 +18,6 @@ SPREAD_PARTS = 1024
 PREFETCHED_JOBS = 1  # what a worker holds beyond its open jobs
 LOOKAHEAD_JOBS = 30  # and beyond that, while its jobs are quick and inline
 ERROR_CHARACTERS = 64 * KIB  # a longer message or traceback loses its middle
+STREAMED_OVERHEAD_BYTES = 512  # what the books of a chunk or event take; it counts as that much larger
+CLIENT_WINDOW_BYTES = 4 * MIB  # how far a client that reads events may fall behind the last role's stream
+RESUMABLE_BYTES = 8 * MIB  # of one role's events, which the controller keeps for `job.resume`

@@ -34,6 +34,7 @@ def _label(role: RoleConfig) -> str:
         f"{count} {what}" for what, count in (("replicas", role.replicas), ("ranks", role.ranks)) if count > 1
     ]
     notes += [f"when {' or '.join(role.when)}"] if role.when else []
+    notes += [f"streams from {role.stream_from}"] if role.stream_from else []
     return f"{role.name} ({', '.join(notes)})" if notes else role.name
 
 

@@ -78,7 +78,7 @@ def controller(
         configure_logging("controller", *log_settings(log_level, log_format))
         settings, service = load_config(config), Service()
         with _endpoints(metrics, service, [role.name for role in settings.roles]) as endpoints:
-            server = ControllerServer(settings, service, endpoints.phases.observe if endpoints else None)
+            server = ControllerServer(settings, service, endpoints.phases if endpoints else None)
             if endpoints:
                 from disagg_transfer.monitoring.controller import watch_controller
 
@@ -135,7 +135,7 @@ def worker(
         configure_logging(chosen, *logging)
         service, core = Service(), PerturbingCore if settings.perturbation.probability else DaemonCore
         with _endpoints(metrics, service, [served.name]) as endpoints:
-            observer = endpoints.phases.observe if endpoints else None
+            observer = endpoints.phases if endpoints else None
             server = DaemonServer(settings, served, options, service, observer, core)
             if endpoints:
                 from disagg_transfer.monitoring.daemon import watch_daemon

@@ -63,6 +63,16 @@ def _draw(status: dict[str, Any], loads: list[RoleLoad]) -> "RenderableType":
         Text(pipeline_headline(status)),
         Text(f"bottleneck: {role}; {reason}\n" if role else "no job has finished yet\n", "bold"),
         table(("role", "ready", "waiting", "jobs/s", "busy", *PHASES), rows),
+        *(Text(_describe_stream(load)) for load in loads if load.first_chunk_s is not None),
         Text(),
         workers_table(status["workers"]),
     )
+
+
+def _describe_stream(load: RoleLoad) -> str:
+    waits = (
+        f"; waits {format_duration(load.waited_s)} a second for {load.slow_reader}"
+        if load.slow_reader
+        else ""
+    )
+    return f"{load.role} streams: first chunk after {format_duration(load.first_chunk_s or 0)}{waits}"

@@ -40,7 +40,7 @@ def trace(
     if as_json:
         print_json(found)
     else:
-        show(*request_headlines(found), "", _timeline(found))
+        show(*request_headlines(found), "", _timeline(found), *_streams(found))
 
 
 def chrome_trace(trace: dict[str, Any]) -> dict[str, Any]:
@@ -68,11 +68,28 @@ def chrome_trace(trace: dict[str, Any]) -> dict[str, Any]:
         for job in trace["jobs"]
         for span in job["spans"]
     ]
+    events += [
+        {"ph": "i", "name": name, "pid": 1, "tid": tracks[_place(job)], "ts": at_s * 1e6, "args": stream}
+        for job in trace["jobs"]
+        if (stream := job["stream"])
+        for name, at_s in (("first chunk", stream["first_chunk_s"]), ("last chunk", stream["last_chunk_s"]))
+        if at_s is not None
+    ]
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
 def _place(job: dict[str, Any]) -> str:
     return f"{job['worker']}" + ("" if job["part"] is None else f" part {job['part']}")
+
+
+def _streams(trace: dict[str, Any]) -> list["Table | str"]:
+    times, rows = ("began_s", "first_chunk_s", "last_chunk_s", "waited_s"), []
+    for job in trace["jobs"]:
+        if stream := job["stream"]:
+            figures = ["-" if stream[key] is None else format_duration(stream[key]) for key in times]
+            rows.append((_place(job), stream["chunks"] or "-", *figures, stream["slow_reader"] or "-"))
+    headings = ("stream of", "chunks", "began", "first chunk", "last chunk", "waited", "for")
+    return ["", table(headings, rows)] if rows else []
 
 
 def _timeline(trace: dict[str, Any]) -> "Table":

@@ -34,8 +34,9 @@ class AsyncRequest:
 
         It raises Restarted if a role runs again and emits something else. `restarts` gives every attempt's.
         """
-        while event := await self._next_event(restarts):
-            yield unpacked(event)
+        with self._submission.reading():
+            while event := await self._next_event(restarts):
+                yield unpacked(event)
 
     async def cancel(self) -> bool:
         """False if it was over already."""
@@ -48,7 +49,9 @@ class AsyncRequest:
 
     async def _next_event(self, restarts: bool) -> wire.Event | None:
         self._check_loop()
-        return await self._submission.next_event(restarts)
+        event = await self._submission.next_event(restarts)
+        self._session.acknowledge(self._submission)
+        return event
 
     def _check_loop(self) -> None:
         if not self._submission.over:

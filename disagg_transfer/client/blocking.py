@@ -32,8 +32,9 @@ class Request:
 
         It raises Restarted if a role runs again and emits something else. `restarts` gives every attempt's.
         """
-        while event := loop_thread.wait(self._request._next_event(restarts)):
-            yield unpacked(event)
+        with self._request._submission.reading():
+            while event := loop_thread.wait(self._request._next_event(restarts)):
+                yield unpacked(event)
 
     def cancel(self) -> bool:
         """False if it was over already."""

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from disagg_transfer.client.event_hashes import EventHashes
 from disagg_transfer.errors import Overloaded, Restarted
-from disagg_transfer.limits import BACKLOG_BYTES
+from disagg_transfer.limits import BACKLOG_BYTES, CLIENT_WINDOW_BYTES
 from disagg_transfer.payload import unpack_value
 from disagg_transfer.wire import client as wire
 
@@ -49,7 +49,7 @@ class Events:
     def __init__(self) -> None:
         self._welcome: wire.Welcome | None = None
         self._unread: deque[wire.Event] = deque()
-        self._unread_bytes = 0
+        self._unread_bytes = self._owed_bytes = 0
         self._lost = self._succeeded = False
         self._arrived: dict[str, int] = {}  # by role: the highest attempt
         self._floors: dict[str, int] = {}  # by role: what is added to the controller's count
@@ -60,9 +60,10 @@ class Events:
 
     def on_sent(self, welcome: wire.Welcome) -> None:
         """A controller that has restarted counts attempts anew."""
-        self._welcome, self._floors = welcome, dict(self._arrived)
+        self._welcome, self._floors, self._owed_bytes = welcome, dict(self._arrived), 0
 
     def on_event(self, event: wire.Event) -> None:
+        self._owed_bytes += len(event.value)
         self._lost |= self._unread_bytes + _size(event) > BACKLOG_BYTES
         if self._lost:
             return
@@ -73,6 +74,14 @@ class Events:
                 self._alive[later_role] = self._arrived.get(later_role, 0) + 1
         self._unread.append(event)
         self._unread_bytes += _size(event)
+
+    def acknowledge(self, unread_too: bool) -> int:
+        """How many bytes to tell the controller of, if they are worth a message."""
+        size = self._owed_bytes - (0 if unread_too or self._lost else self._unread_bytes)
+        if size < CLIENT_WINDOW_BYTES // 8 or not (self._welcome and self._welcome.paced):
+            return 0
+        self._owed_bytes -= size
+        return size
 
     def on_result(self, attempts: dict[str, int]) -> None:
         """Only this tells of an attempt that emitted nothing."""

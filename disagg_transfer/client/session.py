@@ -71,6 +71,10 @@ class Session:
             self.withdraw(submission)
             raise
 
+    def acknowledge(self, submission: Submission) -> None:
+        if read := submission.acknowledgement():
+            self._connection.send(read)
+
     def withdraw(self, submission: Submission) -> bool:
         was_open = not submission.over
         self._give_up(submission, RequestCancelled(f"request {submission.request_id!r} was cancelled"))
@@ -148,6 +152,7 @@ class Session:
             submission.on_accepted()
         elif isinstance(answer, wire.Event):
             submission.on_event(answer)
+            self.acknowledge(submission)
         elif answer.failure.kind == "corrupt" and not answer.failure.worker:
             # The input was damaged on its way.
             self._send_again_or_fail(submission, answer.failure.to_error())
@@ -199,6 +204,9 @@ class Session:
         self._timer = self._loop.call_later(_TICK_S, self._tick)
         connection, now = self._connection, time.monotonic()
         connection.tick(_TICK_S)
+        for submission in self._submissions.values():
+            if submission.watch:
+                self.acknowledge(submission)
         if connection.welcome and connection.silent_s <= _DEADLINE_GRACE_S:
             return
         silence = connection.describe_silence()

@@ -1,9 +1,10 @@
 """One request as its client knows it: what to send, and what has come back."""
 
 import asyncio
+import contextlib
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,8 @@ from disagg_transfer.pool.segment import Span
 from disagg_transfer.wire import client as wire
 from disagg_transfer.wire.common import Parcel, Seal, Violation
 from disagg_transfer.wire.downloads import Download
+
+_READER_PATIENCE_S = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +66,8 @@ class Submission:
         self._outcome: Buffer | DisaggError | None = None
         self._result: dict[str, Any] | None = None
         self.events = Events()
+        self._readers: set[object] = set()  # open iterators over its events
+        self._result_waiters, self._read_at = 0, 0.0
         self._waiters: list[asyncio.Future[None]] = []
 
     def message(self, welcome: wire.Welcome) -> wire.Submit:
@@ -82,6 +87,7 @@ class Submission:
             self.max_attempts,
             self.watch,
             resubmitted,
+            self.watch and welcome.paced,
         )
 
     def check(self, result: Parcel, data: Buffer, welcome: wire.Welcome) -> Violation | None:
@@ -118,14 +124,34 @@ class Submission:
                     await self.until_over()
             except TimeoutError:
                 raise TimeoutError(f"request {self.request_id!r} is still running") from None
-        while not self.over:
-            await self._change()
+        self._result_waiters += 1
+        try:
+            while not self.over:
+                await self._change()
+        finally:
+            self._result_waiters -= 1
 
     async def next_event(self, restarts: bool) -> wire.Event | None:
         """None once the request is over and every event has been read."""
         while (event := self.events.take(restarts)) is None and not self.over:
             await self._change()
+        self._read_at = time.monotonic()
         return event
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """From any thread."""
+        self._readers.add(reader := object())
+        try:
+            yield
+        finally:
+            self._readers.remove(reader)
+
+    def acknowledgement(self) -> wire.Read | None:
+        """Only a caller that is reading events holds the last role up, and so none waits for itself."""
+        has_moved_on = self._result_waiters and time.monotonic() > self._read_at + _READER_PATIENCE_S
+        size = self.events.acknowledge(unread_too=not self._readers or bool(has_moved_on))
+        return wire.Read(self.token, size) if size and not self.over else None
 
     def result(self) -> dict[str, Any]:
         """Call once it is over, from any thread."""

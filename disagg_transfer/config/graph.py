@@ -17,6 +17,7 @@ class Role(msgspec.Struct, frozen=True):
     name: str
     sources: tuple[int, ...]
     when: tuple[str, ...] = ()
+    writer: int | None = None  # the source that it streams from, which is the last of them
 
 
 class Graph:
@@ -26,6 +27,8 @@ class Graph:
             tuple(role.index for role in roles if source in role.sources)
             for source in (*range(len(roles)), CLIENT)
         ]
+        self.readers = [tuple(role.index for role in roles if role.writer == each.index) for each in roles]
+        self.has_streams = any(self.readers)
         self.has_join = any(len(role.sources) > 1 for role in roles)
         self.ancestors: list[set[int]] = [set() for _ in self.followers]  # all that each comes after
         for role in roles:
@@ -33,12 +36,7 @@ class Graph:
 
     @classmethod
     def of(cls, config: Config) -> "Graph":
-        graph = cls(
-            [
-                Role(index, role.name, _sources(config, index), role.when)
-                for index, role in enumerate(config.roles)
-            ]
-        )
+        graph = cls([_role(config, index) for index in range(len(config.roles))])
         for role in graph.roles[:-1]:
             if not graph.followers[role.index]:
                 raise ConfigError(
@@ -53,17 +51,40 @@ class Graph:
     def after(self, index: int) -> list[str]:
         return [self.name(source) for source in self.roles[index].sources]
 
+    def awaited(self, index: int) -> list[int]:
+        """The sources that have ended whenever that role starts. A writer has not, but its own have."""
+        role = self.roles[index]
+        if role.writer is None:
+            return list(role.sources)
+        return list(dict.fromkeys([*role.sources[:-1], *self.awaited(role.writer)]))
 
-def _sources(config: Config, index: int) -> tuple[int, ...]:
-    role, names = config.roles[index], [CLIENT_NAME, *(each.name for each in config.roles)]
-    places, sources = [canonical(name) for name in names], list[int]()
+
+def _role(config: Config, index: int) -> Role:
+    role, sources = config.roles[index], list[int]()
     for typed in role.after:
-        source = places.index(canonical(typed)) - 1 if canonical(typed) in places else None
-        if source is None or source >= index:
-            problem = "is no role" if source is None else "is not above it in the file"
-            hint = f"the nearest valid source is {nearest(typed, names[: index + 1])!r}"
-            raise ConfigError(f"role {role.name}: `after` names {typed!r}, which {problem}; {hint}")
-        if source in sources:
+        if (source := _source(config, index, "after", typed)) in sources:
             raise ConfigError(f"role {role.name}: `after` names {typed!r} twice")
         sources.append(source)
-    return tuple(sources) or (index - 1,)
+    if role.stream_from is None:
+        return Role(index, role.name, tuple(sources) or (index - 1,), role.when)
+    writer = _source(config, index, "stream_from", role.stream_from)
+    others = [source for source in sources if source != writer]
+    if writer == CLIENT:
+        raise ConfigError(f"role {role.name}: `stream_from` must name a role; a client's input comes whole")
+    if role.when and not others:
+        raise ConfigError(
+            f"role {role.name}: `when` looks at its inputs, and a stream is not among them; add the source "
+            f"that has the key to `after`, such as {CLIENT_NAME!r}"
+        )
+    return Role(index, role.name, (*others, writer), role.when, writer)
+
+
+def _source(config: Config, index: int, key: str, typed: str) -> int:
+    names = [CLIENT_NAME, *(each.name for each in config.roles)]
+    places = [canonical(name) for name in names]
+    source = places.index(canonical(typed)) - 1 if canonical(typed) in places else None
+    if source is None or source >= index:
+        problem = "is no role" if source is None else "is not above it in the file"
+        hint = f"the nearest valid source is {nearest(typed, names[: index + 1])!r}"
+        raise ConfigError(f"role {names[index + 1]}: `{key}` names {typed!r}, which {problem}; {hint}")
+    return source

@@ -43,6 +43,8 @@ def parse_config(document: dict[str, Any]) -> Config:
             raise ConfigError(f"roles[{index}].name: two roles are named {role.name!r}")
         if role.options and role.handler is None:
             raise ConfigError(f"roles[{index}].options: needs a handler to pass them to")
+        if role.stream_window_bytes != RoleConfig.stream_window_bytes and role.stream_from is None:
+            raise ConfigError(f"roles[{index}].stream_window: belongs to a reader, beside `stream_from`")
     Graph.of(config)
     return config
 

@@ -79,8 +79,10 @@ class SecurityConfig:
 @dataclass(frozen=True)
 class RoleConfig:
     name: Name
-    after: Annotated[tuple[str, ...], values.one_or_more] = ()  # config/graph.py reads these two
+    after: Annotated[tuple[str, ...], values.one_or_more] = ()  # config/graph.py reads these three
     when: Annotated[tuple[str, ...], values.one_or_more] = ()
+    stream_from: Annotated[str | None, values.text] = None
+    stream_window_bytes: Bytes = 64 * MIB
     handler: Annotated[str | None, values.handler] = None
     options: Annotated[dict[str, Any], values.table] = field(default_factory=dict)
     replicas: Count = 1

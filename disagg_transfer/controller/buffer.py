@@ -12,6 +12,7 @@ from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.canary.checksums import BlockHasher
 from disagg_transfer.config.values import format_size
 from disagg_transfer.controller.requests import Request
+from disagg_transfer.controller.tasks import Task
 from disagg_transfer.wire.common import Failure, Fetch, Fetched, Parcel
 from disagg_transfer.wire.downloads import Download, Downloads
 
@@ -77,13 +78,22 @@ class Buffer:
 
     def charge(self, request: Request, size: int) -> bool:
         """Newcomers are refused at the budget. An accepted request grows until twice that is taken."""
-        if self.input_bytes + size > 2 * self._budget_bytes and self.input_bytes > request.charged_bytes:
+        is_full = (
+            self.input_bytes + size > 2 * self._budget_bytes and self.input_bytes > request.charged_bytes
+        )
+        if is_full and size > 0:
             return False
         self.input_bytes += size
         request.charged_bytes += size
         if request.client:
             request.client.input_bytes += size
         return True
+
+    def forget_events(self, task: Task) -> None:
+        """No later attempt can resume them."""
+        if emitted := task.emitted:
+            self.charge(task.request, -emitted.size_bytes)
+            emitted.values, emitted.size_bytes = None, 0
 
     def hold(self, request: Request, chunk: Parcel, downloads: Downloads[Request], checked: bool) -> Held:
         hashed = bool(checked and chunk.seal and not chunk.seal.sampled)

@@ -72,8 +72,9 @@ class Clients:
         self.by_peer[peer] = Client(peer, Downloads(lambda fetch: self._outbox.append((peer, fetch))))
         limits = settings.request_timeout_s, settings.max_attempts
         welcome = wire.Welcome(self._config.name, self._graph.names, *limits, canary.mode, canary.checksum)
-        if self._graph.has_join:
-            welcome.after = {role.name: self._graph.after(role.index) for role in self._graph.roles}
+        graph, welcome.paced = self._graph, True
+        if graph.has_join or graph.has_streams:
+            welcome.after = {role.name: [*map(graph.name, graph.awaited(role.index))] for role in graph.roles}
         self._outbox.append((peer, welcome))
 
     def on_submit(self, client: Client, submit: wire.Submit) -> None:
@@ -103,6 +104,7 @@ class Clients:
             attempts=[0] * len(roles),
             history=[("", "pending", now)],
             input=input,
+            unread_bytes=0 if submit.paces else None,
         )
         request.tasks = [[Task(request, role)] for role in roles]
         self._buffer.input_bytes += size
@@ -236,6 +238,7 @@ class Clients:
             return True
         request.client, client.requests[request.token] = client, request
         client.input_bytes += request.charged_bytes
+        request.unread_bytes = 0 if submit.paces else None
         if submit.watch:
             self._outbox.append((client.peer, wire.Accepted(request.token)))
         if earlier is not client and request.emitted:  # events may have gone down with the old connection

@@ -29,6 +29,7 @@ from disagg_transfer.controller.requests import Request, Requests
 from disagg_transfer.controller.scheduler import Scheduler
 from disagg_transfer.controller.shedding import Shedding
 from disagg_transfer.controller.stalls import Stalls
+from disagg_transfer.controller.streams import Streams
 from disagg_transfer.controller.workers import Outbox, Worker, Workers
 from disagg_transfer.wire import client as from_client
 from disagg_transfer.wire import worker as from_worker
@@ -37,7 +38,7 @@ from disagg_transfer.wire.common import (
     Fetch,
     Fetched,
     Message,
-    PhaseObserver,
+    Observer,
     Ping,
     Refused,
     Stranger,
@@ -52,7 +53,7 @@ _MAY_END_A_DRAIN = frozenset((from_worker.Report, from_worker.Done, from_worker.
 
 
 class ControllerCore:
-    def __init__(self, config: Config, source: random.Random, observer: PhaseObserver | None = None) -> None:
+    def __init__(self, config: Config, source: random.Random, observer: Observer | None = None) -> None:
         self.config, self.bad_messages = config, 0
         self.outbox: Outbox = []
         graph, clock, requests = Graph.of(config), Clock(), Requests()
@@ -74,9 +75,11 @@ class ControllerCore:
         self.calls = calls = Calls(workers.by_name, placements, ids, outbox)
         self.drains = Drains(requests, placements, scheduler, clock, outbox)
         self._stalls = Stalls(graph, placements, scheduler, outcomes.totals, clock, outbox)
+        streams = Streams(scheduler, buffer, outcomes.totals, clock, outbox, observer)
         self._excused_until = 0.0  # a worker that is lost before then gave up on a stalled controller
         self._from_client: dict[type, Callable[[Client, Any], None]] = {
             from_client.Submit: clients.on_submit,
+            from_client.Read: streams.on_read,
             from_client.Withdraw: clients.on_withdraw,
             from_client.Reject: self._on_reject,
             from_client.Cancel: self._on_cancel,
@@ -93,7 +96,10 @@ class ControllerCore:
         self._from_worker: dict[type, Callable[[Worker, Any], None]] = {
             from_worker.Arrived: scheduler.on_arrived,
             from_worker.Started: scheduler.on_started,
-            from_worker.Emitted: scheduler.on_emitted,
+            from_worker.Emitted: streams.on_emitted,
+            from_worker.Resumed: streams.on_resumed,
+            from_worker.Streaming: streams.on_streaming,
+            from_worker.Received: streams.on_received,
             from_worker.Done: outcomes.on_done,
             from_worker.Ended: outcomes.on_ended,
             from_worker.Checked: outcomes.on_checked,
@@ -186,6 +192,7 @@ class ControllerCore:
         self.requests.forget_old(now)
         self.wake(now)
         self.drains.tick(TICK_S)
+        self._stalls.tick()
         for placement in self.placements:
             placement.forget_lost(now)
             for lane in list(placement.lanes.values()):
@@ -275,8 +282,7 @@ class ControllerCore:
         placement.rank(worker)
         self.scheduler.dispatch(placement)
         self.workers.on_alive(worker)
-        if report.starved_jobs:
-            self._stalls.review(worker)
+        self._stalls.review(worker)
 
     def _on_violated(self, worker: Worker, message: from_worker.Violated) -> None:
         self.health.record(message.violation)

@@ -78,12 +78,7 @@ class Drains:
         """Whether the request may still need this worker. It is sent back there if it does now."""
         tasks = request.tasks[worker.role.index]
         if not _has_yet_to_pass(request, worker):
-            made = (
-                chunk
-                for task in tasks
-                if task.output and task.output.maker is worker
-                for chunk in task.output.chunks
-            )
+            made = (chunk for task in tasks for chunk in task.made if chunk.output.maker is worker)
             return any(
                 chunk is request.result
                 or (not request.result and any(each.state not in ENDED for each in readers(request, chunk)))

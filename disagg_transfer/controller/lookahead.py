@@ -68,7 +68,7 @@ def _better_place(job: Assignment, has_no_place: bool, free: dict[Worker, int], 
             has_place
             and suits
             and worker.free_since <= since
-            and all(chunk.parcel for chunk in job.task.inputs)
+            and all(chunk.parcel for chunk in job.task.used)
         ):
             return worker
     return None

@@ -17,10 +17,11 @@ from disagg_transfer.controller.tasks import Assignment, Chunk
 from disagg_transfer.controller.workers import Outbox, Worker
 from disagg_transfer.logs import about
 from disagg_transfer.wire import worker as wire
-from disagg_transfer.wire.common import PHASES, Failure, PhaseObserver, Violation
+from disagg_transfer.wire.common import PHASES, Failure, Observer, Violation
 
 log = logging.getLogger(__name__)
 
+_NOT_WATCHED = "it yielded its answer and returned nothing, and `run` receives no events; use `submit`"
 _HANDED_BACK = Failure("failed", "the job was handed back", kind="worker_lost")
 
 
@@ -30,6 +31,9 @@ class Totals(Entity):
     retries: Counter[str]  # by cause
     jobs_done: int = 0
     seconds: tuple[float, ...] = (0.0,) * len(PHASES)
+    stalled_s: float = 0.0
+    streams: int = 0
+    first_chunk_s: float = 0.0
 
 
 class Outcomes:
@@ -39,7 +43,7 @@ class Outcomes:
         placements: list[Placement],
         health: Health,
         outbox: Outbox,
-        observer: PhaseObserver | None,
+        observer: Observer | None,
     ) -> None:
         self._scheduler, self._placements = scheduler, placements
         self._health, self._outbox, self._observer = health, outbox, observer
@@ -52,20 +56,25 @@ class Outcomes:
         lookahead.pace(worker, done.timings, self._placements[index])
         self._health.on_job_ended(worker, failed=False)
         if job and (task := scheduler.close(job, "done")):
-            job.timings, totals = done.timings, self.totals[index]
+            job.timings, job.streamed, totals = done.timings, done.streamed, self.totals[index]
             seconds = done.timings.by_phase(job.assigned_at - job.queued_at)
             worker.jobs_done += 1
             totals.jobs_done += 1
+            totals.stalled_s += done.timings.stalled_s
             totals.seconds = tuple(map(operator.add, totals.seconds, seconds))
             self._placements[index].recent.append(job)
             self._placements[index].ran_in_a_row += 1
             if self._observer:
-                self._observer(worker.role.name, seconds)
-            scheduler.complete(task, worker, done)
-        else:
-            self._outbox += [
-                (worker.peer, wire.Drop(each.ticket)) for each in done.chunks if each.data is None
-            ]
+                self._observer.on_job(worker.role.name, seconds)
+            if done.only_yielded and not task.request.watch:
+                scheduler.finish(
+                    task.request, Failure("failed", _NOT_WATCHED, "invalid", task.role.name, worker.name)
+                )
+            else:
+                scheduler.complete(task, job, done)
+                scheduler.dispatch(self._placements[index])
+                return
+        self._outbox += [(worker.peer, wire.Drop(each.ticket)) for each in done.chunks if each.data is None]
         scheduler.dispatch(self._placements[index])
 
     def on_ended(self, worker: Worker, ended: wire.Ended) -> None:
@@ -122,12 +131,11 @@ class Outcomes:
         elif retry in ("crashed", "charged"):
             task.charges += 1
             task.avoid += (worker,)
-        if ended.output_bytes:
-            task.output_bytes = ended.output_bytes
-            task.output_bytes, retry = (
-                (0, retry) if placement.too_small(task) else (ended.output_bytes, "free")
-            )
-        chunk = task.inputs[ended.input]
+        if ended.output_bytes or ended.chunk_bytes:
+            task.output_bytes = ended.output_bytes or task.output_bytes
+            task.chunk_bytes = ended.chunk_bytes or task.chunk_bytes
+            retry = retry if placement.too_small(task) else "free"
+        chunk, job.path = task.used[ended.input], ended.path or job.path
         if failure.kind == "corrupt" and chunk.output is request.input and input_is_damaged(request):
             request.abandoned = True  # only the client has a good copy; naming no worker asks it for that
             self._scheduler.finish(request, replace(failure, role=role))
@@ -147,7 +155,7 @@ class Outcomes:
     def _doubt(self, chunk: Chunk, job: Assignment, ended: wire.Ended) -> None:
         """A bad copy that cannot be compared is blamed on the receiver of a push, or else on its maker."""
         maker, is_corrupt = chunk.output.maker, ended.retry != "input_lost"
-        if is_corrupt and maker and chunk.staged and chunk.parcel:
+        if is_corrupt and maker and chunk.staged and chunk.parcel and chunk.output.streamed is None:
             chunk.suspect = job.worker
             return
         if is_corrupt:

@@ -25,7 +25,8 @@ def has_room(worker: Worker) -> bool:
 
 def fits(task: Task, worker: Worker) -> bool:
     limits = worker.registration
-    return task.input_bytes <= limits.largest_input_bytes and task.output_bytes <= limits.largest_output_bytes
+    input_bytes = max(task.input_bytes, task.chunk_bytes)
+    return input_bytes <= limits.largest_input_bytes and task.output_bytes <= limits.largest_output_bytes
 
 
 def may_join(task: Task, worker: Worker) -> bool:
@@ -158,7 +159,7 @@ class Placement:
 
     def _choose(self, task: Task, emptying: Worker | None) -> Worker | None:
         wanted = self.candidates(task) if task.avoid else self.workers
-        is_plain = not (task.input_bytes or task.output_bytes or task.group_limit)
+        is_plain = not (task.input_bytes or task.output_bytes or task.chunk_bytes or task.group_limit)
         for _, _, worker in self._with_room:
             if worker is emptying or worker not in wanted:
                 continue

@@ -58,6 +58,10 @@ def describe_role(
         "jobs_done": totals.jobs_done,
         "jobs_per_request": placement.jobs_in_results / results if results else 1.0,
         "seconds": dict(zip(PHASES, totals.seconds, strict=True)),
+        "stream_from": None if role.writer is None else graph.names[role.writer],
+        "stalled_s": totals.stalled_s,
+        "streams": totals.streams,
+        "first_chunk_s": totals.first_chunk_s,
     }
 
 
@@ -107,10 +111,27 @@ def describe_trace(request: Request, roles: list[str], now: float) -> dict[str, 
             "outcome": job.outcome,
             "path": job.timings.path if job.timings else None,
             "spans": _spans(job, request.history[0][2], now),
+            "stream": _stream(job, request.history[0][2]),
         }
         for job in request.assignments
     ]
     return describe_request(request, roles) | {"jobs": jobs}
+
+
+def _stream(job: Assignment, began: float) -> dict[str, Any] | None:
+    """A daemon tells of a stream's length only with its writer's output."""
+    if job.first_chunk_at is None or job.started_at is None:
+        return None
+    first_s, whole = job.first_chunk_at - began, job.streamed
+    return {
+        "began_s": job.started_at - began,
+        "first_chunk_s": first_s,
+        "last_chunk_s": whole and first_s + whole.length_s,
+        "chunks": whole and whole.chunks,
+        "bytes": whole and whole.size_bytes,
+        "waited_s": whole and sum(whole.waited_s.values()),
+        "slow_reader": whole and max(whole.waited_s, key=whole.waited_s.__getitem__, default=None),
+    }
 
 
 def _spans(job: Assignment, began: float, now: float) -> list[dict[str, Any]]:

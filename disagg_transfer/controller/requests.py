@@ -48,6 +48,7 @@ class Request(Entity):
     held_input: Held | None = None
     held_result: Held | None = None
     emitted: bool = False
+    unread_bytes: int | None = None  # of its events, if its client paces them
     outcome: str = ""  # one of OUTCOMES, once it is over
     failure: Failure | None = None
     abandoned: bool = False  # submitting it again runs it again

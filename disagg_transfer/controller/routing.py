@@ -12,13 +12,16 @@ Given = list[tuple[Output, Portion]]
 
 
 def given_to(request: Request, role: Role) -> Given | None:
-    """None until each of its sources has ended."""
+    """None until each of its sources has ended, or begun the stream that it reads."""
     given = []
     for source in role.sources:
         if source == CLIENT:
             given.append((request.input, request.input.portions[role.index]))
             continue
         tasks = request.tasks[source]
+        if source == role.writer and (stream := tasks[0].stream):
+            given += [(stream, stream.portions[role.index])] if role.index in stream.portions else []
+            continue
         if tasks[-1].state not in ENDED:
             return None
         for task in tasks:

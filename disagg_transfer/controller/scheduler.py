@@ -12,9 +12,8 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from disagg_transfer.basics import Clock
-from disagg_transfer.canary.seal import chained
 from disagg_transfer.config.graph import CLIENT, Graph
-from disagg_transfer.controller import copies, routing
+from disagg_transfer.controller import copies, inputs, routing
 from disagg_transfer.controller.advance_grants import AdvanceGrants
 from disagg_transfer.controller.buffer import Buffer
 from disagg_transfer.controller.placement import UNREAD_BYTES, Placement
@@ -30,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _REVIEW_AFTER_S = 0.005
 _PART_BYTES = 2048  # about what the books of one take
+_NO_CHUNKS = Parcel(0, data=b"")
 _GUARDS_BYTES = 1024  # at most, between two inputs in one slot
 
 
@@ -48,6 +48,8 @@ class Scheduler:
         self._graph, self._requests, self._placements, self._buffer = graph, requests, placements, buffer
         self._grants, self._clock, self._ids, self._outbox = grants, clock, ids, outbox
         self.review_at = math.inf  # set while tasks wait, for shedding and recalls
+        self.parked: dict[Request, None] = {}  # they wait, holding nothing, for the next to end
+        self.favoured: Request | None = None
         self._to_all = [
             {each: Portion(each) for each in followers or [CLIENT]} for followers in graph.followers
         ]
@@ -55,6 +57,11 @@ class Scheduler:
     def advance(self, request: Request, roles: Iterable[int]) -> None:
         """Queues or skips the blocked tasks of those roles, if their sources have ended."""
         if request.client and request in request.client.suspended:
+            return
+        if self.favoured and (
+            request in self.parked or (not request.workers and request is not self.favoured)
+        ):
+            self.parked[request] = None
             return
         for index in roles:
             role = self._graph.roles[index]
@@ -81,10 +88,10 @@ class Scheduler:
 
     def run_again(self, task: Task, worker: Worker | None = None) -> None:
         """On `worker`, if one is given and the task's inputs are still there."""
-        inputs = task.inputs
+        given, used = task.inputs, task.used
         self._reset(task)
-        if worker and all(chunk.parcel for chunk in inputs):
-            task.inputs, task.queued_at = inputs, self._clock.now
+        if worker and all(chunk.parcel for chunk in used):
+            task.inputs, task.queued_at = given, self._clock.now
             self._move(task, "queued")
             self.assign(task, worker)
         self.recover(task.request)
@@ -112,12 +119,15 @@ class Scheduler:
                 if task.state != "done":
                     request.last_states = request.last_states or request.role_states()
                     self._withdraw(task)
-                elif output := task.output:
+                else:
                     self._placements[task.role.index].jobs_in_results += not failure
-                    for chunk in output.chunks:
-                        if chunk.staged:
-                            copies.drop(chunk, self._outbox)
-                    output.chunks, task.output = [], None  # or the cycles would wait for a collection
+                for output in (task.output, task.stream):
+                    if output:
+                        for chunk in output.chunks:
+                            if chunk.staged:
+                                copies.drop(chunk, self._outbox)
+                        output.chunks = []  # or the cycles would wait for a collection
+                task.output = task.stream = None
         if request.held_input:
             self._buffer.free(request.held_input)
         if request.held_result or self._buffer.awaiting_room:
@@ -150,15 +160,16 @@ class Scheduler:
         )
         self._outbox.append((worker.peer, assign))
         job.unread_bytes = len(request.params)
+        if task.emitted and task.emitted.values:
+            assign.events = task.emitted.values.copy()
+            job.unread_bytes += task.emitted.size_bytes
         for chunk in task.inputs:
-            parcel, source, maker = chunk.parcel, chunk.output.task, chunk.output.maker
-            assert parcel
-            input = wire.Input(0, 0, parcel, chunk.sequence)
-            if source:
-                input.maker, input.listed = source.role.index + 1, source.part is not None
-                # A chunk of a replaced attempt counts as none, so what was made from one fails the check.
-                for used in source.inputs:
-                    input.previous = chained(input.previous, used.digest)
+            if chunk.output.streamed is not None:
+                assign.stream = inputs.describe_stream(chunk)
+                inputs.end_stream(job, now, self._outbox)
+                continue
+            input, maker = inputs.describe(chunk), chunk.output.maker
+            parcel = input.payload
             job.input_bytes += parcel.size
             job.unread_bytes += _GUARDS_BYTES if chunk.staged else parcel.size
             if chunk.staged and maker:
@@ -184,6 +195,8 @@ class Scheduler:
         if (task := job.task) and task.state == "transferring":
             self._move(task, "ready", shown=len(worker.jobs) > 1)
             for chunk in task.inputs:
+                if chunk.output.streamed is not None:
+                    continue
                 if chunk.staged and chunk.output.maker and job.path in wire.PUSHED:
                     self._grants.on_pushed(chunk.output.maker, worker)
                 copies.release(task.request, chunk, self._outbox)
@@ -203,16 +216,29 @@ class Scheduler:
             placement.rank(worker)
             self.dispatch(placement)
 
-    def on_emitted(self, worker: Worker, message: wire.Emitted) -> None:
-        job = worker.jobs.get(message.job)
-        if job and job.task and (request := job.task.request).watch and request.client:
-            request.emitted = True
-            event = to_client.Event(request.token, worker.role.name, job.attempt, message.value)
-            self._outbox.append((request.client.peer, event))
+    def open_stream(self, task: Task, job: Assignment, ticket: bytes) -> None:
+        """Without a ticket it has no chunks, and is only for those readers that get its writer's output."""
+        readers, worker = self._graph.readers[task.role.index], job.worker
+        if not ticket and task.output:
+            readers = tuple(each for each in readers if each in task.output.portions)
+        stream = task.stream = Output(task, [], {each: Portion(each) for each in readers}, worker, False, 0)
+        parcel = Parcel(1, ticket=ticket, origin=worker.registration.origin) if ticket else _NO_CHUNKS
+        stream.chunks.append(Chunk(stream, 0, parcel if readers else None, job.id, bool(ticket)))
+        if ticket:
+            worker.staged[ticket] = stream.chunks[0]
+            self.advance(task.request, readers)
 
-    def complete(self, task: Task, worker: Worker, done: wire.Done) -> None:
-        """Its assignment must have been closed."""
-        request, index = task.request, task.role.index
+    def release(self, task: Task) -> None:
+        """It needs its makers' copies no longer, unless it runs again."""
+        for chunk in task.used:
+            copies.release(task.request, chunk, self._outbox)
+        if task.role.writer is not None:
+            copies.leave_stream(task, next(self._ids), self._outbox, has_successor=False)
+            self._cancel_if_unneeded(task.request.tasks[task.role.writer][0])
+
+    def complete(self, task: Task, job: Assignment, done: wire.Done) -> None:
+        """The job must have been closed."""
+        request, index, worker = task.request, task.role.index, job.worker
         self._move(task, "done")
         task.avoid, task.group_limit = (), 0
         portions = (
@@ -229,8 +255,9 @@ class Scheduler:
         if CLIENT in portions:
             self._conclude(task, output.chunks[0])
             return
-        for chunk in task.inputs:
-            copies.release(request, chunk, self._outbox)
+        self.release(task)
+        if self._graph.readers[index]:
+            self._close_stream(task, job)
         self.advance(request, self._graph.followers[index])
 
     def close(self, job: Assignment, outcome: str) -> Task | None:
@@ -254,6 +281,29 @@ class Scheduler:
             self.finish(task.request, replace(failure, role=role))
         return bool(workers)
 
+    def _close_stream(self, task: Task, job: Assignment) -> None:
+        if not task.stream:
+            self.open_stream(task, job, b"")
+        assert task.stream and task.output
+        task.stream.closed, task.stream.streamed = True, job.streamed.chunks if job.streamed else 0
+        for index in task.stream.portions:
+            reader = task.request.tasks[index][0]
+            if reader.assignment:
+                inputs.end_stream(reader.assignment, self._clock.now, self._outbox)
+            elif reader.state in ENDED and (ending := reader.ending):
+                copies.release(task.request, ending, self._outbox)
+
+    def _cancel_if_unneeded(self, writer: Task) -> None:
+        """It then counts as having made nothing, and a reader that runs again finds its stream lost."""
+        followers = (writer.request.tasks[each][0] for each in self._graph.followers[writer.role.index])
+        if (job := writer.assignment) and all(each.state in ENDED for each in followers):
+            self._withdraw(writer)
+            self._move(writer, "done")
+            for chunk in writer.made:
+                copies.drop(chunk, self._outbox)
+            job.outcome, writer.output = "unneeded", Output(writer, [], {})
+            self.release(writer)
+
     def _conclude(self, task: Task, result: Chunk) -> None:
         request, request.result = task.request, result
         assert result.parcel
@@ -265,12 +315,14 @@ class Scheduler:
         elif failure := self._buffer.too_large("a result", result.parcel.size):
             self.finish(request, failure)
         else:  # nothing else is needed now, since a result that is lost starts the request over
-            for other in (other for tasks in request.tasks for other in tasks if other is not task):
+            for other in (other for tasks in request.tasks for other in tasks):
                 if other.state not in ("blocked", *ENDED):
                     self._withdraw(other)
                     self._move(other, "blocked", shown=False)
-                for chunk in other.output.chunks if other.output else ():
-                    copies.drop(chunk, self._outbox)
+                for chunk in other.made:
+                    if chunk is not result:
+                        copies.drop(chunk, self._outbox)
+                other.stream = None
             self._buffer.collect(request)
 
     def _skip(self, task: Task, given: routing.Given) -> None:
@@ -280,8 +332,7 @@ class Scheduler:
         task.inputs = [
             chunk for output, each in given for chunk in output.chunks[each.first :][: each.parts or 1]
         ]
-        for chunk in task.inputs:
-            copies.release(request, chunk, self._outbox)
+        self.release(task)
         if followers:
             self.advance(request, followers)
         else:
@@ -317,7 +368,7 @@ class Scheduler:
         for output, portion in given:
             chunk = output.chunks[portion.first + (task.part or 0) if portion.parts else portion.first]
             task.inputs.append(chunk)
-            if chunk.staged and chunk.parcel:
+            if chunk.staged and chunk.parcel and output.streamed is None:
                 size += chunk.parcel.size + (_GUARDS_BYTES if size else 0)
         task.input_bytes = size
         if size and self.refuse_if_too_large(task):
@@ -331,24 +382,30 @@ class Scheduler:
             self.review_at = task.queued_at + _REVIEW_AFTER_S
 
     def _reset(self, task: Task) -> None:
-        request, was, output, inputs = task.request, task.state, task.output, task.inputs
+        request, was, made, used = task.request, task.state, task.made, task.used
         if was == "blocked":
             return
         self._withdraw(task)
         self._move(task, "blocked", shown=False)
-        task.output, task.inputs = None, []
-        for chunk in output.chunks if output else ():
+        if task.role.writer is not None and was != "queued":
+            copies.leave_stream(task, next(self._ids), self._outbox, has_successor=True)
+        followers = self._graph.followers if was in ENDED else self._graph.readers if task.stream else None
+        task.output, task.stream, task.inputs = None, None, []
+        for chunk in made:
             copies.drop(chunk, self._outbox)
             chunk.digest = 0
-        for follower in self._graph.followers[task.role.index] if was in ("done", "skipped") else ():
+        for follower in followers[task.role.index] if followers else ():
             self._reset_role(request, follower)
-        for chunk in inputs if was != "queued" else ():
+        for chunk in used if was != "queued" else ():
             copies.keep(chunk, self._outbox)
 
     def _reset_role(self, request: Request, index: int) -> None:
         tasks = request.tasks[index]
         for task in tasks:
             self._reset(task)
+            self._buffer.forget_events(
+                task
+            )  # they came from other inputs, or may not have reached the client
         if tasks[0].part is not None:  # its source may spread otherwise next time
             charges = max(task.charges for task in tasks)
             request.tasks[index] = [
@@ -392,6 +449,8 @@ class Scheduler:
         for tasks, count in zip(request.tasks, request.attempts, strict=True):
             if (task := tasks[0]).state == "done" and count < 2:
                 continue
+            if task.emitted and task.emitted.latest_attempt == count:
+                count = task.emitted.attempt
             # One that has been left out since it ran counts as having run again, so that its events are void.
             left_out = task.state == "skipped" or maker.role.index in self._graph.ancestors[task.role.index]
             if (count := count + (count and left_out)) > 1:
@@ -415,5 +474,4 @@ class Scheduler:
 
 
 def _is_missed(task: Task) -> bool:
-    chunks = task.output.chunks if task.output else ()
-    return any(not chunk.parcel and copies.is_needed(task.request, chunk) for chunk in chunks)
+    return any(not chunk.parcel and copies.is_needed(task.request, chunk) for chunk in task.made)

@@ -17,7 +17,7 @@ from disagg_transfer.errors import DisaggError, ProtocolError
 from disagg_transfer.limits import BACKLOG_BYTES
 from disagg_transfer.service import CLOSE_SIGNAL, Service
 from disagg_transfer.wire.client import FromClient
-from disagg_transfer.wire.common import Decoder, Message, PhaseObserver, Stranger
+from disagg_transfer.wire.common import Decoder, Message, Observer, Stranger
 from disagg_transfer.wire.keys import join_address, resolve, service_keys, split_address
 from disagg_transfer.wire.sockets import Listener, Peer
 from disagg_transfer.wire.worker import FromWorker
@@ -29,7 +29,7 @@ _LAST_WORDS_MS = 5000
 
 
 class ControllerServer:
-    def __init__(self, config: Config, service: Service, observer: PhaseObserver | None) -> None:
+    def __init__(self, config: Config, service: Service, observer: Observer | None) -> None:
         self._config, self._service = config, service
         self.core = ControllerCore(config, random.SystemRandom(), observer)
         self._timer: asyncio.TimerHandle | None = None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from disagg_transfer.config.graph import Graph
 from disagg_transfer.controller.placement import PATIENCE_S, RECENT_JOBS, Placement
 from disagg_transfer.controller.requests import Request
-from disagg_transfer.controller.tasks import Task
+from disagg_transfer.controller.tasks import Assignment, Task
 
 _FEWEST_SAMPLES = 3
 _MARGIN = 1.25
@@ -93,8 +93,13 @@ def _waiting_at_workers(placement: Placement, now: float) -> list[Task]:
 def _turn_s(placement: Placement, since: float) -> float:
     """From a job's assignment to its end, on the slow side. Nothing, for a role that some requests skip."""
     jobs = placement.recent if placement.ran_in_a_row >= RECENT_JOBS else ()
-    turns = [job.ended_at - job.assigned_at for job in jobs if job.ended_at and job.ended_at >= since]
+    turns = [job.ended_at - _fed_at(job) for job in jobs if job.ended_at and job.ended_at >= since]
     return _quantile(turns, 0.75)
+
+
+def _fed_at(job: Assignment) -> float:
+    """A reader runs beside its writer, so only its time after that one's end adds to a request's."""
+    return job.assigned_at if job.worker.role.writer is None else job.fed_at or job.ended_at or 0.0
 
 
 def _recent_work(placement: Placement) -> tuple[list[float], float]:

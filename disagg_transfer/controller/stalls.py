@@ -1,15 +1,18 @@
-"""Keeps joins from deadlocking on send pools.
+"""Keeps joins and streams from deadlocking on memory.
 
-An output that waits for a join holds its pool until another branch has caught up. That is wanted: a fast
-branch then waits. But two branches that took requests in different orders would wait for each other, and the
-parts of one request for themselves. So the oldest request that a worker has work for never waits behind its
-own outputs or younger ones. It goes through overflow, or else the youngest starts over.
+An output that waits for a join holds its pool until another branch has caught up, and a stream holds it
+until its reader has a place. That is wanted: a fast role then waits. But two branches that took requests in
+different orders would wait for each other, and a request for its own parts or chunks. So an output goes
+through overflow rather than wait for younger ones. And when nothing that could free a job's memory can move,
+the youngest request in the way starts over, and stays out of the way until the oldest has ended.
 """
 
 import logging
+import math
+from collections.abc import Iterator
 
 from disagg_transfer.basics import Clock
-from disagg_transfer.config.graph import Graph
+from disagg_transfer.config.graph import CLIENT, Graph
 from disagg_transfer.controller.outcomes import Totals
 from disagg_transfer.controller.placement import Placement
 from disagg_transfer.controller.requests import Request
@@ -23,7 +26,8 @@ from disagg_transfer.wire.worker import Spill
 log = logging.getLogger(__name__)
 
 _SPILL_AFTER_S = 0.5
-_START_OVER_AFTER_S = 2.0
+_STUCK_AFTER_S = 1.5
+_VIEWS_GO_WITHIN_S = 10.0  # a runner may hold room through tensors that it kept
 
 
 class Stalls:
@@ -36,43 +40,113 @@ class Stalls:
         clock: Clock,
         outbox: Outbox,
     ) -> None:
-        self._has_join, self._placements, self._scheduler = graph.has_join, placements, scheduler
+        self._graph, self._placements, self._scheduler = graph, placements, scheduler
         self._totals, self._clock, self._outbox = totals, clock, outbox
 
     def review(self, worker: Worker) -> None:
-        """Call with each report that names starved jobs."""
-        now, first = self._clock.now, worker.jobs.get(worker.report.starved_jobs[0])
-        held = [chunk.output.task for chunk in worker.staged.values() if chunk.output.task]
-        if not (
-            first and first.task and held and (self._has_join or any(task.part is not None for task in held))
-        ):
+        """Call with each report."""
+        now, starved, since = self._clock.now, worker.report.starved_jobs, worker.stuck_since
+        first, worker.stuck_since = worker.jobs.get(starved[0]) if starved else None, math.inf
+        if not (first and first.task and self._may_deadlock(worker)):
+            worker.starved = 0, now
             return
         if worker.starved[0] != first.id:
-            worker.starved = first.id, now
+            worker.starved, since = (first.id, now), math.inf
+        if worker.report.may_spill and self._waits_for_younger(worker, first.task):
+            self._outbox.append((worker.peer, Spill(first.id)))
+        elif found := self._stuck_with(worker):
+            worker.stuck_since = min(since, now)
+            if now >= since + _STUCK_AFTER_S:
+                self._break(worker, first.task, *found)
+
+    def tick(self) -> None:
+        scheduler = self._scheduler
+        if scheduler.favoured and scheduler.favoured.outcome:
+            parked, scheduler.parked, scheduler.favoured = scheduler.parked, {}, None
+            for request in sorted(parked, key=_age):
+                if not request.pending:
+                    scheduler.advance(request, self._graph.followers[CLIENT])
+
+    def _may_deadlock(self, worker: Worker) -> bool:
+        return self._graph.has_streams or any(
+            self._graph.has_join or task.part is not None for task in _makers(worker)
+        )
+
+    def _waits_for_younger(self, worker: Worker, starved: Task) -> bool:
         waiting = [job.task for job in worker.jobs.values() if job.task]
         waiting += self._placements[worker.role.index].heads
-        oldest, holders = min(task.request.number for task in waiting), {task.request for task in held}
-        if any(request.number < oldest for request in holders):
-            return  # they will move on
-        waited_s = now - worker.starved[1]
-        if worker.report.may_spill:
-            if first.task.request in holders or waited_s >= _SPILL_AFTER_S:
-                self._outbox.append((worker.peer, Spill(first.id)))
-        elif waited_s >= _START_OVER_AFTER_S:
-            worker.starved = first.id, now
-            self._make_room(worker, first.task, holders, oldest)
+        oldest = min(task.request.number for task in waiting)
+        holders = {task.request for task in _makers(worker)}
+        if not holders or any(request.number < oldest for request in holders):
+            return False
+        return starved.request in holders or self._clock.now >= worker.starved[1] + _SPILL_AFTER_S
 
-    def _make_room(self, worker: Worker, starved: Task, holders: set[Request], oldest: int) -> None:
-        younger = [request for request in (*holders, starved.request) if request.number > oldest]
-        if stuck := [request for request in younger if not _is_computing(request)]:
-            request = max(stuck, key=lambda request: request.number)
-            log.info(
-                "starting over: an older request needs its room on %s", worker.name, extra=about(request.id)
-            )
-            self._totals[worker.role.index].retries["start_over"] += 1
-            self._scheduler.start_over(request)
-        elif younger or worker.report.usage.lent_bytes:
+    def _stuck_with(self, worker: Worker) -> tuple[list[Request], list[Worker]] | None:
+        """The requests that wait for each other, and the workers that starve them. None if one can move.
+
+        One that came after the memory was full does not count as moving, or traffic would hide a deadlock.
+        """
+        workers, stuck, unvisited = [worker], dict[Request, None](), list[Request]()
+        for full in workers:
+            if full.report.stale_jobs:
+                return None
+            for task in (*_makers(full), *(job.task for job in full.jobs.values() if job.task)):
+                if task.request.history[0][2] <= worker.starved[1]:
+                    unvisited.append(task.request)
+                elif not self._can_move(task.request):
+                    stuck[task.request] = None
+            while unvisited:
+                if (request := unvisited.pop()) in stuck and request.history[0][2] <= worker.starved[1]:
+                    continue
+                if self._can_move(request):
+                    return None
+                stuck[request] = None
+                for task in _tasks(request):
+                    if (job := task.assignment) and job.id in job.worker.report.starved_jobs:
+                        workers += [job.worker] * (job.worker not in workers)
+                    elif task.state in ("queued", "transferring", "ready"):
+                        unvisited += [each for each in self._in_places(task) if each not in stuck]
+        return list(stuck), workers
+
+    def _can_move(self, request: Request) -> bool:
+        if request.result:
+            return True
+        for task in _tasks(request):
+            if job := task.assignment:
+                report = job.worker.report
+                waits = job.id in report.starved_jobs or job.id in report.blocked_jobs
+                if (task.state != "ready" and not waits) or (task.state != "running" and report.stale_jobs):
+                    return True
+            # A role that is loading its model is waited for, but a stream's reader may have no end of chunks.
+            elif task.state == "queued":
+                placement = self._placements[task.role.index]
+                is_loading = not placement.places and task.role.writer is None
+                if is_loading or any(each.report.stale_jobs for each in placement.workers):
+                    return True
+        return False
+
+    def _in_places(self, task: Task) -> Iterator[Request]:
+        """Those whose jobs it waits behind."""
+        workers = [task.assignment.worker] if task.assignment else self._placements[task.role.index].workers
+        return (job.task.request for worker in workers for job in worker.jobs.values() if job.task)
+
+    def _break(self, worker: Worker, starved: Task, stuck: list[Request], workers: list[Worker]) -> None:
+        spilling = [each for each in workers if each.report.may_spill]
+        usage = worker.report.usage
+        if spilling:
+            self._outbox += [(each.peer, Spill(each.report.starved_jobs[0])) for each in spilling]
+        elif len(stuck) > 1:
+            self._park(worker, max(stuck, key=_age), min(stuck, key=_age))
+        elif (
+            usage.lent_bytes or usage.kept_bytes
+        ) and self._clock.now < worker.stuck_since + _VIEWS_GO_WITHIN_S:
             return
+        elif self._graph.has_streams and starved.part is None:
+            reason = (
+                f"memory is full on {worker.name}, and no reader of this request can move; raise send_pool, "
+                f"receive_pool or overflow of role {worker.role.name}, or let the reader start sooner"
+            )
+            self._scheduler.finish(starved.request, Failure("overloaded", reason, role=worker.role.name))
         elif worker not in starved.avoid:
             starved.avoid += (worker,)
             self._scheduler.run_again(starved)
@@ -82,8 +156,34 @@ class Stalls:
             )
             failure = Failure("failed", reason, "transfer", worker.role.name, worker.name, "PayloadError")
             self._scheduler.finish(starved.request, failure)
+        for each in workers:
+            each.stuck_since = math.inf
+
+    def _park(self, worker: Worker, youngest: Request, oldest: Request) -> None:
+        """With the younger ones that have not begun, which would only take its place."""
+        log.info(
+            "starting over: an older request needs its room on %s", worker.name, extra=about(youngest.id)
+        )
+        self._totals[worker.role.index].retries["start_over"] += 1
+        scheduler, queued = self._scheduler, (task for each in self._placements for task in each.queued)
+        if not scheduler.favoured or scheduler.favoured.outcome or _age(oldest) < _age(scheduler.favoured):
+            scheduler.favoured = oldest
+        unbegun = [
+            task.request for task in queued if not task.request.workers and _age(task.request) > _age(oldest)
+        ]
+        for request in dict.fromkeys([*unbegun, youngest]):
+            scheduler.parked[request] = None
+            scheduler.start_over(request)
 
 
-def _is_computing(request: Request) -> bool:
-    jobs = (task.assignment for tasks in request.tasks for task in tasks if task.state == "running")
-    return any(job and job.id not in job.worker.report.starved_jobs for job in jobs)
+def _age(request: Request) -> int:
+    """Higher for a younger one."""
+    return request.number
+
+
+def _tasks(request: Request) -> Iterator[Task]:
+    return (task for tasks in request.tasks for task in tasks)
+
+
+def _makers(worker: Worker) -> list[Task]:
+    return [chunk.output.task for chunk in worker.staged.values() if chunk.output.task]

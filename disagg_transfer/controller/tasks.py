@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from disagg_transfer.basics import Entity
 from disagg_transfer.config.graph import Role
 from disagg_transfer.wire.common import Parcel, Portion, Timings
+from disagg_transfer.wire.worker import Streamed
 
 if TYPE_CHECKING:
     from disagg_transfer.controller.requests import Request
@@ -30,13 +31,17 @@ NEEDS_NO_COPY = frozenset(("ready", "running", *ENDED))
 
 
 class Output(Entity):
-    """What one attempt of a task made for its followers, or what the client submitted."""
+    """What one attempt of a task made for its followers, or what the client submitted.
+
+    A stream's chunks are known only to the daemons. Here one chunk stands for them all, and for their copy.
+    """
 
     task: Task | None
     chunks: list[Chunk]
     portions: dict[int, Portion]  # by follower
     maker: Worker | None = None
     closed: bool = True
+    streamed: int | None = None  # if it is a stream: how many chunks it had when it was closed
 
 
 class Chunk(Entity):
@@ -49,6 +54,15 @@ class Chunk(Entity):
     suspect: Worker | None = None  # found it corrupt, and is to blame if its maker's copy is intact
 
 
+class Emissions(Entity):
+    """A task's latest events, which a later attempt may go on from."""
+
+    attempt: int  # that the client knows them by
+    latest_attempt: int  # a higher one, if that resumed them
+    values: list[bytes] | None = []  # None once there were too many to keep
+    size_bytes: int = 0
+
+
 class Task(Entity):
     """One request, or one part of it, at one role."""
 
@@ -59,14 +73,37 @@ class Task(Entity):
     state: TaskState = "blocked"
     inputs: list[Chunk] = []  # unless it is blocked
     output: Output | None = None
+    stream: Output | None = None  # from its first chunk, or else from its end, if its role has readers
     queued_at: float = 0.0
     assignment: Assignment | None = None
     charges: int = 0  # failures that count towards max_attempts
+    emitted: Emissions | None = None
     # What narrows its choice of workers:
     input_bytes: int = 0  # of the chunks that need a slot
     output_bytes: int = 0  # once a worker has been too small for its output
+    chunk_bytes: int = 0  # or for a chunk of its stream
     avoid: tuple[Worker, ...] = ()
     group_limit: int = 0  # after a crash: how many suspects may share a worker. At 1 it runs alone
+
+    @property
+    def ending(self) -> Chunk | None:
+        """What its writer returned for it, which reaches it after the stream."""
+        writer = None if self.role.writer is None else self.request.tasks[self.role.writer][0]
+        if writer and writer.output and (portion := writer.output.portions.get(self.role.index)):
+            return writer.output.chunks[portion.first]
+        return None
+
+    @property
+    def used(self) -> list[Chunk]:
+        """Its inputs, of which a stream is the last, and then its ending."""
+        if self.role.writer is None or not (self.inputs and (ending := self.ending)):
+            return self.inputs
+        return [*self.inputs, ending]
+
+    @property
+    def made(self) -> list[Chunk]:
+        chunks = self.output.chunks if self.output else []
+        return chunks + self.stream.chunks if self.stream else chunks
 
     def count_attempt(self, attempt: int) -> None:
         self.attempts = attempt
@@ -94,3 +131,11 @@ class Assignment(Entity):
     recalled_for: Worker | None = None  # its own worker, if no other is meant to have it
     timings: Timings | None = None
     outcome: str = "open"
+    # As a reader:
+    fed_at: float | None = None  # when its writer finished
+    has_stream: bool = False  # all of it is at its worker
+    # As a writer:
+    first_chunk_at: float | None = None
+    streamed: Streamed | None = None
+    streamed_bytes: int = 0  # to the client, as is the next
+    read_bytes: int = 0

@@ -48,6 +48,7 @@ class Worker(Entity):
     lookahead: int = 0  # for lookahead.py, as is the next
     free_since: float = math.inf
     starved: tuple[int, float] = 0, 0.0  # for stalls.py: which job, and since when
+    stuck_since: float = math.inf  # with nothing that could end that
     # For health.py:
     strikes: list[float] = []
     failed: list[bool] = []  # each of its last jobs

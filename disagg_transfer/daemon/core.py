@@ -17,9 +17,12 @@ from disagg_transfer.daemon.jobs.deliveries import Deliveries, Delivery
 from disagg_transfer.daemon.jobs.drain import Drain
 from disagg_transfer.daemon.jobs.lifecycle import Jobs
 from disagg_transfer.daemon.jobs.ranks import Ranks
+from disagg_transfer.daemon.jobs.reading import Reading
 from disagg_transfer.daemon.jobs.reservations import Reservation, Reservations
 from disagg_transfer.daemon.jobs.sends import OpenSend, Sends
 from disagg_transfer.daemon.jobs.states import JobRecord
+from disagg_transfer.daemon.jobs.stream_room import Spilling, StreamRoom
+from disagg_transfer.daemon.jobs.writing import Writing
 from disagg_transfer.daemon.memory.checks import Checks, Hashing
 from disagg_transfer.daemon.memory.chunks import Chunk, Chunks
 from disagg_transfer.daemon.memory.layout import SAMPLE_BYTES, Layout
@@ -35,9 +38,11 @@ from disagg_transfer.daemon.transfer.borrowing import Borrowing, Lender
 from disagg_transfer.daemon.transfer.data_ports import DataPorts
 from disagg_transfer.daemon.transfer.grants import Grants, OpenGrant
 from disagg_transfer.daemon.transfer.inbound import Arrival, Copying, Group, Inbound
+from disagg_transfer.daemon.transfer.inflows import Inflow, Inflows
 from disagg_transfer.daemon.transfer.lending import Lending
 from disagg_transfer.daemon.transfer.outputs import Outputs
 from disagg_transfer.daemon.transfer.pushes import Push, Pushes
+from disagg_transfer.daemon.transfer.streams import Piece, Streams
 from disagg_transfer.errors import ProtocolError
 from disagg_transfer.pool.segment import Segment
 from disagg_transfer.wire import local, peer, worker
@@ -46,8 +51,8 @@ from disagg_transfer.wire.common import (
     Fetch,
     Fetched,
     Message,
+    Observer,
     Parcel,
-    PhaseObserver,
     Ping,
     Refused,
     Stranger,
@@ -67,7 +72,7 @@ class DaemonCore:
         session: str,
         source: random.Random,
         now: float,
-        observer: PhaseObserver | None = None,
+        observer: Observer | None = None,
     ) -> None:
         self.me, role, name, canary = me, me.role, me.origin.worker, me.config.canary
         self.clock, self.outbox, self.counters = clock, outbox, counters = (
@@ -103,15 +108,32 @@ class DaemonCore:
         self.inbound = inbound = Inbound(
             me, receive, segments, checks, grants, advance, borrowing, counters, clock, outbox
         )
+        self.streams = streams = Streams(me, outputs, chunks, pushes, checks, source, clock, outbox)
+        self.inflows = inflows = Inflows(me, inbound, clock, outbox)
         self.sweep = Sweep(
             canary.sweep_rate_bytes, (send, receive), chunks, inbound.waiting, checks, counters, clock
         )
 
         self.ranks, self.drain = ranks, drain = Ranks(me, segments, clock, outbox), Drain(outbox)
         self.batches = batches = Batches(me, ranks, inbound, clock, outbox)
-        self.reservations = slots = Reservations(role, batches.open, send, ranks, leases, clock, outbox)
+        self.room = room = StreamRoom(me, streams, send, overflow, ranks, counters, clock, outbox)
+        self.reservations = slots = Reservations(role, batches.open, send, room, ranks, leases, clock, outbox)
+        self.reading = reading = Reading(role, batches.open, inflows, inbound, ranks, leases, outbox)
+        self.writing = writing = Writing(batches.open, streams, room, slots, ranks, leases, outbox)
         self.jobs = jobs = Jobs(
-            me, ranks, batches, slots, inbound, outputs, leases, checks, clock, outbox, observer
+            me,
+            ranks,
+            batches,
+            slots,
+            reading,
+            writing,
+            inbound,
+            outputs,
+            leases,
+            checks,
+            clock,
+            outbox,
+            observer,
         )
         self.sends = sends = Sends(me, outputs, chunks, leases, checks, clock, outbox)
         self.deliveries = deliveries = Deliveries(me, ranks, drain, inbound, leases, segments, clock, outbox)
@@ -120,12 +142,14 @@ class DaemonCore:
             ("reserved", Group): inbound.on_reserved,
             ("reserved", JobRecord): slots.on_output_reserved,
             ("reserved", Reservation): slots.on_reserved,
+            ("reserved", Spilling): room.on_spilled,
             ("cleared", Clearing): send.on_cleared,
             ("cleared", Slot): advance.on_cleared,
             ("copied", Copying): inbound.on_copied,
             ("hashed", Hashing): checks.on_hashed,
             ("sealed", JobRecord): jobs.on_sealed,
             ("sealed", OpenSend): sends.on_sealed,
+            ("sealed", Piece): streams.on_sealed,
             ("checked", Arrival): inbound.on_checked,
             ("checked", Chunk): outputs.on_checked,
             ("changed", Chunk): self._on_chunk_changed,
@@ -143,6 +167,8 @@ class DaemonCore:
             ("landed", Arrival): inbound.on_landed,
             ("arrived", JobRecord): jobs.on_arrived,
             ("arrived", Delivery): deliveries.on_arrived,
+            ("arrived", Inflow): inflows.on_arrived,
+            ("cut", JobRecord): jobs.on_stream_cut,
         }
         self._from_controller: dict[type, Callable[[Any], None]] = {
             worker.Registered: self._on_registered,
@@ -152,7 +178,10 @@ class DaemonCore:
             worker.Abort: jobs.on_abort,
             worker.Delivered: outputs.on_delivered,
             worker.Keep: self._on_keep,
-            worker.Drop: lambda message: chunks.remove(message.ticket),
+            worker.Drop: self._on_drop,
+            worker.StreamEnded: jobs.on_stream_ended,
+            worker.ReaderGone: streams.on_reader_gone,
+            worker.ClientRead: streams.on_client_read,
             worker.Deliver: deliveries.on_deliver,
             worker.Verdict: deliveries.on_verdict,
             worker.Landed: sends.on_landed,
@@ -173,12 +202,19 @@ class DaemonCore:
             peer.Grant: pushes.on_grant,
             peer.Pushing: grants.on_pushing,
             peer.Pushed: grants.on_pushed,
+            peer.Pull: streams.on_pull,
+            peer.Chunks: inflows.on_chunks,
         }
         self._from_rank: dict[type, Callable[[int, Any], None]] = {
             local.Take: ranks.on_take,
             local.Finish: jobs.on_finish,
             local.Fail: jobs.on_fail,
-            local.Emit: jobs.on_emit,
+            local.Emit: writing.on_emit,
+            local.Resume: writing.on_resume,
+            local.Write: writing.on_write,
+            local.Consumed: reading.on_consumed,
+            local.Open: reading.on_open,
+            local.Agree: reading.on_agree,
             local.Reserve: slots.on_reserve,
             local.Pieces: slots.on_pieces,
             local.Flushed: batches.on_flushed,
@@ -210,9 +246,14 @@ class DaemonCore:
     @property
     def wake_at(self) -> float | None:
         """When `wake` must be called, if a tick would be too late."""
-        if not (self.deliveries.receives or self.sends.open):
+        if not (self.deliveries.receives or self.sends.open or self.room.waiting):
             return self.batches.wake_at
-        times = (self.batches.wake_at, *self.deliveries.deadlines, *self.sends.deadlines)
+        times = (
+            self.batches.wake_at,
+            *self.deliveries.deadlines,
+            *self.sends.deadlines,
+            *self.room.deadlines,
+        )
         return min((at for at in times if at is not None), default=None)
 
     @property
@@ -222,17 +263,22 @@ class DaemonCore:
             self.sends.open or self.deliveries.open or self.pushes.counted or self.reservations.waiting
         )
         jobs = self.jobs.by_id or self.batches.line or self.batches.flush
-        return bool(jobs or transfers) or not self.chunks.all_delivered
+        return bool(jobs or transfers) or self._has_undelivered
+
+    @property
+    def _has_undelivered(self) -> bool:
+        return self.streams.are_needed or not self.chunks.all_delivered
 
     def connect(self, now: float) -> None:
         """Call with each new connection to the controller. All that the last one brought is dropped."""
         me, role, sample = self.me, self.me.role, self.outputs.sample
         self.clock.now, self.outbox.registered, self._controller_silent_s = now, False, 0.0
         self.outbox.to_controller.clear()
-        if self.jobs.by_id or not self.chunks.all_delivered:
+        if self.jobs.by_id or self._has_undelivered:
             self.drain.give_up("the work that it had when it lost the controller")
         for part in (self.jobs, self.sends, self.deliveries, self.ports, self.inbound, self.grants):
             part.on_controller_lost()
+        self.streams.clear()
         self.chunks.clear()
         register = worker.Register(
             version=SERVICE_VERSION,
@@ -327,7 +373,8 @@ class DaemonCore:
             self._controller_silent_s = 0.0
             self.outbox.commands.append(Reconnect())
         self.grants.tick(self._worker_timeout_s)
-        for part in (self.jobs, self.inbound, self.pushes, self.borrowing):
+        self.inflows.tick(TICK_S, self._worker_timeout_s)
+        for part in (self.jobs, self.inbound, self.pushes, self.borrowing, self.room):
             part.tick()
         for room in (self.send_pool, self.receive_pool, self.overflow):
             room.serve()
@@ -351,6 +398,8 @@ class DaemonCore:
         pids = [rank.pid for rank in sorted(self.ranks.by_link.values(), key=lambda rank: rank.number)]
         waiters = (*self.overflow.outputs_waiting, *self.send_pool.line)
         starved = [waiter.owner for waiter in waiters if isinstance(waiter.owner, JobRecord)]
+        waits = [*self.room.long_waits(), *self.inflows.long_waits()]
+        waits += [(job.id, False) for job in self.jobs.by_id.values() if job.lacks_room_for_inputs]
         self._reported = self._news()
         return worker.Report(
             state=self.state,
@@ -360,8 +409,9 @@ class DaemonCore:
             counters=self.counters,
             attended=self.ranks.ready,
             given_up=list(self.drain.given_up),
-            starved_jobs=[job.id for job in starved],
+            starved_jobs=[job.id for job in starved] + [job for job, for_room in waits if for_room],
             may_spill=bool(starved) and self.send_pool.may_spill(starved[0].waiter),
+            blocked_jobs=[job for job, for_room in waits if not for_room],
         )
 
     def route(self, event: Event) -> None:
@@ -374,9 +424,16 @@ class DaemonCore:
                 self.route(events.popleft())
             if jobs := self.batches.next_jobs():
                 self.jobs.hand_out(jobs)
+            if self.inflows.moved:
+                self.reading.catch_up()
+            if self.inbound.unplaced:
+                self.inbound.place_streamed()
+            if self.streams.moved or self.room.waiting:
+                self.room.catch_up()
             if self.drain.started and self.drain.may_end and not self.ranks.closed and not self.has_work:
                 self.ranks.closed = True
                 self.ranks.dismiss(None)
+                self.streams.clear()
                 self.chunks.clear()
                 log.info("drained")
             if not events:
@@ -396,6 +453,12 @@ class DaemonCore:
     def _on_chunk_changed(self, chunk: Chunk, _: None) -> None:
         self.pushes.on_changed(chunk)
         self.lending.on_changed()
+        if isinstance(chunk.piece, Piece) and chunk.dropped:
+            self.streams.on_lost(chunk.piece)
+
+    def _on_drop(self, message: worker.Drop) -> None:
+        self.streams.remove(message.ticket)
+        self.chunks.remove(message.ticket)
 
     def _on_abandon(self, link: int, abandon: local.Abandon) -> None:
         self.sends.on_abandon(link, abandon)

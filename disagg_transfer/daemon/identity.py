@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from disagg_transfer.config import Config, RoleConfig
 from disagg_transfer.config.graph import Graph
-from disagg_transfer.limits import MIB
+from disagg_transfer.limits import KIB, MIB
 from disagg_transfer.wire.common import Origin
 
 
@@ -31,6 +31,13 @@ class Identity:
     @property
     def concurrency(self) -> int:
         return 1 if self.role.handler else self.role.concurrency
+
+    @property
+    def credit_bytes(self) -> int:
+        """How much a job may stream without asking: little beside a window, and all jobs' beside memory."""
+        windows = (self.config.roles[each].stream_window_bytes for each in self.graph.readers[self.index])
+        memory_bytes = self.role.send_pool_bytes + self.role.overflow_bytes
+        return min(256 * KIB, memory_bytes // 8 // self.concurrency, *(each // 2 for each in windows))
 
     @property
     def shares_memory(self) -> bool:

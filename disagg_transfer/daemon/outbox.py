@@ -30,6 +30,7 @@ Happening = Literal[
     "pushed",
     "landed",  # an arrival's bytes are here, and unchecked
     "arrived",  # it has passed a check, or failed for good
+    "cut",  # a reader's stream cannot go on
 ]
 
 

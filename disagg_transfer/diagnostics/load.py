@@ -1,7 +1,7 @@
 """How hard each role is working, from two looks at `status`, and which one holds the others up."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from disagg_transfer.client.blocking import Client
 
 _WINDOW_LOOKS = 10
+_LONG_WAITS = 0.25  # seconds in each second
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class RoleLoad:
     mean_s: dict[str, float]  # by phase; since the controller started if no job ended between the looks
     after: list[str]
     jobs_per_request: float  # fewer than one if it is skipped, and more if it runs in parts
+    stalled_s: float = 0.0  # the part of a job's compute that it waits on a stream
+    first_chunk_s: float | None = None  # from a request's start, if it streams
+    slow_reader: str | None = None  # that its writers waited for between the looks
+    waited_s: float = 0.0  # for that one, each second
 
 
 def ready_workers(status: dict[str, Any], role: str) -> list[dict[str, Any]]:
@@ -57,7 +62,10 @@ def loads_between(earlier: dict[str, Any], later: dict[str, Any], elapsed_s: flo
         totals_s, count = (spent_s, jobs) if jobs else (after["seconds"], after["jobs_done"])
         workers = ready_workers(later, after["name"])
         places = sum(worker["concurrency"] for worker in workers)
-        running = after["running"]
+        running, streams = after["running"], after["streams"] - before["streams"]
+        stalled_s = after["stalled_s"] - (before["stalled_s"] if jobs else 0.0)
+        first_chunk_s = after["first_chunk_s"] - (before["first_chunk_s"] if streams else 0.0)
+        waits = (_waits(later, after["name"]) - _waits(earlier, after["name"])).most_common(1)
         # A job is counted when it ends, so one that outlasts the two looks shows only as running.
         work = (spent_s["load"] + spent_s["compute"] + spent_s["stage"]) / elapsed_s if jobs else running
         loads.append(
@@ -72,9 +80,19 @@ def loads_between(earlier: dict[str, Any], later: dict[str, Any], elapsed_s: flo
                 {phase: total_s / max(count, 1) for phase, total_s in totals_s.items()},
                 after["after"],
                 after["jobs_per_request"],
+                stalled_s / max(count, 1),
+                first_chunk_s / (streams or after["streams"]) if after["streams"] else None,
+                *((waits[0][0], waits[0][1] / elapsed_s) if waits else (None, 0.0)),
             )
         )
     return loads
+
+
+def _waits(status: dict[str, Any], role: str) -> Counter[str]:
+    waits = Counter[str]()
+    for worker in status["workers"]:
+        waits.update(worker["stream_wait_s"] if worker["role"] == role else {})
+    return waits
 
 
 def bottleneck(loads: list[RoleLoad]) -> tuple[str, str] | None:
@@ -82,6 +100,9 @@ def bottleneck(loads: list[RoleLoad]) -> tuple[str, str] | None:
     for load in loads:
         if not load.places:
             return load.role, "it has no ready worker"
+    for load in reversed(loads):  # a slow reader holds up its writer's writer too
+        if load.slow_reader and load.waited_s >= _LONG_WAITS:
+            return load.slow_reader, f"it reads more slowly than {load.role} streams"
     for load in loads:
         if load.running and not load.mean_s["compute"]:
             return load.role, "it has yet to finish a job"
@@ -90,7 +111,7 @@ def bottleneck(loads: list[RoleLoad]) -> tuple[str, str] | None:
         # Before a queue or a join, staging is mostly a wait for room, which is a follower's doing.
         is_held_up = any(load.role in each.after and (each.waiting or len(each.after) > 1) for each in loads)
         stage_s = 0.0 if is_held_up else load.mean_s["stage"]
-        serial_s = load.mean_s["load"] + load.mean_s["compute"] + stage_s
+        serial_s = load.mean_s["load"] + load.mean_s["compute"] - load.stalled_s + stage_s
         # The next job's payload arrives while this one computes.
         intervals_s[load.role] = max(serial_s, load.mean_s["transfer"]) * load.jobs_per_request / load.places
     role = max(intervals_s, key=intervals_s.__getitem__)

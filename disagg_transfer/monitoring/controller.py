@@ -20,12 +20,17 @@ _NO_RETRIES = dict.fromkeys(("handler", "worker_lost", "transfer", "corrupt", "s
 
 def watch_controller(core: ControllerCore, phases: PhaseHistograms) -> Snapshot:
     config, families = core.config, Families("disagg_", pipeline=core.config.name)
-    return lambda: _metrics(families, core.status(), phases.family(families), config.controller.max_requests)
+    limit = config.controller.max_requests
+    return lambda: _metrics(
+        families, core.status(), [phases.family(families), phases.first_chunks(families)], limit
+    )
 
 
-def _metrics(families: Families, status: dict[str, Any], phases: Metric, limit: int) -> Iterator[Metric]:
+def _metrics(
+    families: Families, status: dict[str, Any], histograms: list[Metric], limit: int
+) -> Iterator[Metric]:
     gauge, counter, requests, roles = families.gauge, families.counter, status["requests"], status["roles"]
-    yield phases
+    yield from histograms
     yield counter("requests", "Requests accepted.", alone(requests["total"]))
     yield counter(
         "requests_finished",

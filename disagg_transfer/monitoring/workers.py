@@ -52,6 +52,15 @@ def worker_metrics(families: Families, workers: list[dict[str, Any]]) -> Iterato
             for path in (*_PATHS, worker["transport"])
         ),
     )
+    yield families.counter(
+        "stream_wait_seconds",
+        "Time that writers waited, by the reader that was slowest.",
+        (
+            (labels | {"reader": reader}, seconds)
+            for labels, worker in rows
+            for reader, seconds in worker["stream_wait_s"].items()
+        ),
+    )
     for build, meanings in ((families.gauge, _GAUGES), (families.counter, _COUNTERS)):
         for key, meaning in meanings.items():
             yield build(key, meaning, ((labels, worker[key]) for labels, worker in rows))

@@ -48,12 +48,12 @@ class Loader:
     __slots__ = ("_copies", "_device", "_hands_out_views", "_pinned", "parts")
 
     def __init__(self, parts: Sequence[Any], pinned_parts: Sequence[Any] | None, device: str) -> None:
+        self._copies: gpu.SideCopies | None = None
         self.parts = Parts(parts)
         self._pinned = Parts(pinned_parts) if pinned_parts else self.parts
         self._device = device
         # Nothing would tell a GPU pool that a view of it has gone.
         self._hands_out_views = device == "cpu" and not self.parts.has_tensors
-        self._copies: gpu.SideCopies | None = None
 
     def load(self, stored: Stored, share: Share | None) -> Any:
         if type(stored) is not StoredTensor:
@@ -97,6 +97,8 @@ class Loader:
     def close(self) -> None:
         if self._copies is not None and gpu.is_usable():
             self._copies.wait()
+
+    __del__ = close  # nobody closes a stream's chunk, and its slot must outlast the copies
 
     def _load_tensor(self, stored: Stored, share: Share | None) -> Any:
         if not self._hands_out_views:

@@ -9,8 +9,11 @@ from disagg_transfer.payload.packer import Packer
 from disagg_transfer.payload.values import Values
 
 
-def pack_value(value: Any, what: str) -> bytes:
+def pack_value(value: Any, what: str, whole: bool = False) -> bytes:
+    """With `whole` it refuses a Shard, which would be only this rank's piece."""
     packer = Packer({"value": value}, wrappers=1, root=what)
+    if whole and packer.pieces:
+        raise PayloadError(f"{what} goes to the client from rank 0 alone, so it cannot hold a Shard")
     size = packer.lay_out()
     if size > SMALL_VALUE_BYTES:
         raise PayloadError(f"{what} takes {size} bytes, and the limit is {SMALL_VALUE_BYTES}")

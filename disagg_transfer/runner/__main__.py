@@ -8,13 +8,14 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
+from types import GeneratorType
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from disagg_transfer.errors import Overloaded, Unreachable
+from disagg_transfer.errors import Overloaded, RequestCancelled, Unreachable
 from disagg_transfer.logs import about, configure_logging
 from disagg_transfer.payload import gpu
 from disagg_transfer.process import end_with_parent
@@ -79,7 +80,7 @@ def load_handler(spec: RunnerSpec) -> Handler:
         found = found(**spec.options)
     elif spec.options:
         raise TypeError("the role has `options`, which need a handler that is a class")
-    if not callable(found) or inspect.iscoroutinefunction(found):
+    if not callable(found) or inspect.iscoroutinefunction(found) or inspect.isasyncgenfunction(found):
         raise TypeError(f"{found!r} is neither a plain function nor a class with __call__")
     handler: Handler = found
     return handler
@@ -103,6 +104,8 @@ def handle(handler: Handler, job: Job) -> None:
     """A handler may also end its job itself, as it must to ask for a retry."""
     try:
         output = call_user_code(handler, job)
+        if type(output) is GeneratorType:
+            output = call_user_code(stream_from, output, job)
         job._take_follows = True
         try:
             if not job.ended:
@@ -111,10 +114,30 @@ def handle(handler: Handler, job: Job) -> None:
             job.fail(error, retry=True)
     except BaseException as error:
         with suppress(Exception):  # the handler may have given logging a stream, and broken it
-            log.warning("the handler raised", exc_info=error, extra=about(job.request_id))
+            if not (isinstance(error, RequestCancelled) and job.cancelled):
+                log.warning("the handler raised", exc_info=error, extra=about(job.request_id))
         if not job.ended:
             job.fail(error)
         clear_frames(error)
+
+
+def stream_from(generator: Generator[Any, None, Any], job: Job) -> Any:
+    """A chunk's error is raised at its `yield`. A cancel stops only a lone rank: several must keep step."""
+    try:
+        chunk = next(generator)
+        while not job.ended and (job.ranks > 1 or not job.cancelled):
+            try:
+                job.stream(chunk)
+            except Exception as error:
+                chunk = generator.throw(error)
+            else:
+                del chunk  # it may be large, or a view
+                chunk = next(generator)
+    except StopIteration as end:
+        job._only_yielded = end.value is None and job._answers_by_stream
+        return {} if end.value is None else end.value
+    generator.close()
+    return {}
 
 
 def clear_frames(error: BaseException) -> None:

@@ -4,6 +4,7 @@ There is no background thread, which would compete with the model for the GIL. W
 waiting for a message reads for all.
 """
 
+import contextlib
 import itertools
 import logging
 import select
@@ -14,6 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from disagg_transfer.basics import Entity
 from disagg_transfer.config.graph import Graph
 from disagg_transfer.errors import DisaggError, Unreachable
 from disagg_transfer.runner.mappings import Leased, Mappings
@@ -32,6 +34,16 @@ _LATE_ANSWER_S = 2.0  # the daemon keeps every deadline, so one that is this lat
 _LATE_PAYLOAD_S = 0.5  # for the daemon to check a payload that was there in time
 
 T = TypeVar("T")
+
+
+class Flow(Entity):
+    """What the daemon has said about one job's streams."""
+
+    credit_bytes: int
+    chunks: deque[bytes | None]
+    has_writer: bool
+    offered: int = 0
+    end_at: int = -1  # once it is known: how many there are, with the writer's output as the last
 
 
 class Connection:
@@ -53,11 +65,14 @@ class Connection:
         self._batches: deque[tuple[local.Batch, list[list[Leased]]]] = deque()
         self._batches_taken = 0
         self.open_jobs: dict[int, bool] = {}  # whether each has been cancelled
+        self.flows: dict[int, Flow] = {}  # of the open jobs that read or write one
+        self._watches: dict[Callable[[], object], Callable[[], object]] = {}  # what to call, and when
+        self._watching = False
         self.noticed_cancels: set[int] = set()
         self.over = False
         self.farewell: local.Close | None = None  # None after the daemon's death
         self.outlet.send(attach)
-        self._wait(lambda: hasattr(self, "settings"), deadline)
+        self.wait(lambda: hasattr(self, "settings"), deadline)
         if self.farewell and self.farewell.reason:
             raise Unreachable(self.farewell.reason)
         if not hasattr(self, "settings"):
@@ -81,11 +96,12 @@ class Connection:
         # A loop may well drop a cancelled job without ending it, and must not lose its place for that.
         while self.noticed_cancels:
             job = self.noticed_cancels.pop()
+            self.flows.pop(job, None)
             if self.open_jobs.pop(job, None) is not None:
                 self.outlet.post(local.Fail(job, CANCELLED))
         self.outlet.send(local.Take(self._batches_taken + 1, max_jobs, timeout_s))
         # Several ranks must all get the daemon's own answer, however late.
-        self._wait(self._batches.__len__, _too_late(timeout_s) if self.settings.ranks == 1 else None)
+        self.wait(self._batches.__len__, _too_late(timeout_s) if self.settings.ranks == 1 else None)
         try:
             taken = self._batches.popleft()
         except IndexError:
@@ -127,7 +143,7 @@ class Connection:
         self._answers[call] = None
         try:
             self.outlet.send(question(call), deadline)
-            self._wait(lambda: self._answers[call], deadline)
+            self.wait(lambda: self._answers[call], deadline)
         finally:
             with self._changed:
                 answered = self._answers.pop(call)
@@ -139,6 +155,15 @@ class Connection:
             raise failure.to_error()
         return answered
 
+    def flow_of(self, job: int) -> Flow:
+        """A job whose writer was skipped reads a stream that is over, and gave nothing."""
+        return self.flows.get(job) or self.flows.setdefault(
+            job, Flow(self.settings.credit_bytes, deque([b""]), False, 1, 1)
+        )
+
+    def is_unwanted(self, job: int) -> bool:
+        return self.over or self.open_jobs.get(job, True)
+
     def refuse_forked(self) -> None:
         if self.outlet.forked:
             raise DisaggError("a Runner and its jobs do not survive a fork; use them in the parent")
@@ -149,17 +174,40 @@ class Connection:
             while not self._reading and not self.over and self._read(0):
                 pass
 
+    def watch(self, ready: Callable[[], object], then: Callable[[], object]) -> None:
+        """For an event loop, which must not wait: one thread reads for as long as anything is watched."""
+        with self._changed:
+            self._watches[then] = ready
+            if not self._call_watchers([then]) and not self._watching:
+                self._watching = True
+                threading.Thread(target=self._read_for_watchers, name="chunks", daemon=True).start()
+
+    def _read_for_watchers(self) -> None:
+        with self._changed:
+            self.wait(lambda: self._call_watchers(list(self._watches)))
+            self._call_watchers(list(self._watches))
+            self._watching = False
+
+    def _call_watchers(self, watchers: list[Callable[[], object]]) -> bool:
+        """True if none is left."""
+        for then in watchers:
+            if self.over or self._watches[then]():
+                del self._watches[then]
+                with contextlib.suppress(RuntimeError):  # its loop has closed
+                    then()
+        return not self._watches
+
     def leave(self) -> None:
         if self.outlet.forked:
             return
         self.outlet.send_reentrant(local.Bye())
         # Leases may be on their way, and nobody would release those that stay unread.
-        self._wait(lambda: False, _too_late(0))
+        self.wait(lambda: False, _too_late(0))
         with self._changed:
             self._end(local.Close("the runner is closed"))
             self._batches.clear()
 
-    def _wait(self, ready: Callable[[], object], deadline: float | None = None) -> None:
+    def wait(self, ready: Callable[[], object], deadline: float | None = None) -> None:
         with self._changed:
             while not ready() and not self.over:
                 left_s = None if deadline is None else max(deadline - time.monotonic(), 0)
@@ -202,6 +250,14 @@ class Connection:
                 )
                 for offer in message.jobs:
                     self.open_jobs[offer.job] = False
+                    if offer.has_stream:
+                        self.flows[offer.job] = Flow(self.settings.credit_bytes, deque(), True)
+            case local.Readable() if flow := self.flows.get(message.job):
+                flow.offered += len(message.chunks)
+                flow.end_at = flow.offered if message.ends else -1  # first, since a thread may be reading
+                flow.chunks += message.chunks
+            case local.Credit() if flow := self.flows.get(message.job):
+                flow.credit_bytes = message.total_bytes
             case local.Answer() if message.call not in self._answers:
                 self._discard(message)
             case local.Answer():

@@ -18,11 +18,24 @@ Reader = tuple[str, int, int]  # its device, its rank, and how many ranks there 
 
 class _Sources(dict[str, Values | list[Values]]):
     def __missing__(self, name: str) -> NoReturn:
-        raise KeyError(f"{name!r} gave nothing or is no source; this job has payloads from {', '.join(self)}")
+        raise KeyError(
+            f"{name!r} gave nothing, is no source, or writes a stream that has not been read to its end; "
+            f"this job has payloads from {', '.join(self) or 'none'}"
+        )
 
 
 class Inputs:
-    __slots__ = ("_all", "_graph", "_merged", "_open_s", "_reader", "_sources", "_unopened")
+    __slots__ = (
+        "_all",
+        "_closed",
+        "_graph",
+        "_late",
+        "_merged",
+        "_open_s",
+        "_reader",
+        "_sources",
+        "_unopened",
+    )
 
     def __init__(self, leases: list[Leased], graph: Graph, reader: Reader) -> None:
         self._graph, self._reader, self._open_s = graph, reader, 0.0
@@ -32,6 +45,8 @@ class Inputs:
         self._all: list[tuple[int, bool, Values]] = []  # with its source, and whether that ran in parts
         self._merged: Values | Merged | None = None
         self._sources: _Sources | None = None
+        self._late: dict[str, Values] = {}
+        self._closed = False
 
     @property
     def load_s(self) -> float:
@@ -42,13 +57,20 @@ class Inputs:
 
     @property
     def sources(self) -> Mapping[str, Any]:
-        self.merged()
+        if not (self._closed and self._late):
+            self.merged()
         return MappingProxyType(self._by_source())
+
+    def add_late(self, source: str, values: Values) -> None:
+        """A writer's output, which is among the sources but never among the inputs."""
+        self._late[source] = values
+        if self._sources is not None:
+            self._sources[source] = values
 
     def merged(self) -> Values | Merged:
         if self._merged is not None:
             return self._merged
-        if not self._unopened:
+        if self._closed:
             raise DisaggError("these inputs are gone: their job has ended or released them")
         began, opened = perf_counter(), []
         for lease, parts in self._unopened:
@@ -59,6 +81,8 @@ class Inputs:
         return self._merged
 
     def holder(self, key: str, source: str | None) -> Values:
+        if source in self._late:
+            return self._late[source]
         merged = self.merged()
         if source is None:
             return merged.holder(key) if isinstance(merged, Merged) else merged
@@ -71,13 +95,15 @@ class Inputs:
         return found
 
     def close(self) -> None:
-        self._unopened = []
+        self._unopened, self._closed = [], True
         for _, _, values in self._all:
+            values.close()
+        for values in self._late.values():
             values.close()
 
     def _by_source(self) -> _Sources:
         if self._sources is None:
-            self._sources, lists = _Sources(), dict[int, list[Values]]()
+            self._sources, lists = _Sources(self._late), dict[int, list[Values]]()
             for source, listed, values in self._all:
                 if listed:
                     lists.setdefault(source, []).append(values)

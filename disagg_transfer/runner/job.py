@@ -1,18 +1,17 @@
 """One request's turn at one role, as a handler sees it."""
 
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from time import perf_counter
 from typing import Any
 
-import msgspec
-
+from disagg_transfer.arguments import checked_timeout
 from disagg_transfer.config.graph import Graph
 from disagg_transfer.errors import DisaggError, Overloaded, PayloadError, RequestCancelled, Unreachable
 from disagg_transfer.limits import ID_CHARACTERS, INLINE_BYTES
 from disagg_transfer.payload import (
-    Packer,
+    Values,
     aligned,
     gpu,
     ordinary_zeros,
@@ -22,16 +21,16 @@ from disagg_transfer.payload import (
     view_as,
 )
 from disagg_transfer.payload.markers import Route, Spread
-from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import CANCELLED, Connection
 from disagg_transfer.runner.inputs import Inputs
 from disagg_transfer.runner.mappings import Leased
+from disagg_transfer.runner.reading import Chunks, Reader
 from disagg_transfer.runner.slot_view import SlotView
+from disagg_transfer.runner.writing import Writer
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import Failure, Message, sendable
 
 _NO_INPUTS = Inputs([], Graph([]), ("cpu", 0, 1))  # for `__del__`, if mapping them fails
-_decode_pieces = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 _DROPPED = Failure("failed", "the runner dropped the job without calling finish or fail", kind="handler")
 
 
@@ -51,13 +50,16 @@ def failure_of(error: BaseException | str) -> Failure:
 class Job:
     """Made by `Runner.take`. Each must be ended once, with `finish` or `fail`."""
 
+    _reader: Reader | None = None
+    _has_emitted = _resumed = _only_yielded = False
+
     def __init__(self, connection: Connection, offer: local.JobOffer, inputs: list[Leased]) -> None:
         self._connection, self._id, self._params = connection, offer.job, offer.params
         self._inputs, self._inline_bytes = _NO_INPUTS, INLINE_BYTES // offer.parts  # for all parts together
         self._take_follows = False  # then its end can share that message
         self._empties: list[tuple[Leased, SlotView]] = []
         self._ended = self._cancelled = False
-        self._no_room: str | None = None  # why the daemon refused its output: not the handler's fault
+        self._writer, self._earlier_events = Writer(connection, offer.job), offer.events
         self._began = perf_counter()
         self.request_id = offer.request_id
         self.attempt = offer.attempt
@@ -135,12 +137,41 @@ class Job:
 
     def emit(self, value: Any) -> None:
         """Sends the client an event. Only rank 0's count."""
-        if self.part is not None:
-            raise PayloadError(
-                f"role {self._connection.role} runs in parts here, so it cannot emit; return the value"
-            )
+        self._refuse_in_parts("emit")
         if self._may_go_on() and self.rank == 0:
-            self._connection.outlet.send(local.Emit(self._id, pack_value(value, "the emitted value")))
+            packed = pack_value(value, "the emitted value", whole=self.ranks > 1)
+            self._connection.outlet.send(local.Emit(self._id, packed))
+        self._has_emitted = True
+
+    def stream(self, chunk: Any, *, timeout: float | None = None) -> None:
+        """Hands on a chunk, which may be overwritten afterwards. Past `timeout` it raises Overloaded."""
+        self._refuse_in_parts("stream")
+        timeout = checked_timeout(timeout)
+        if self._may_go_on():
+            self._write(self._writer.stream, chunk, timeout)
+        self._has_emitted |= self._answers_by_stream
+
+    def chunks(self) -> Chunks:
+        """Each chunk of the stream that it reads, once and in order. A cut one raises RequestCancelled."""
+        return Chunks(self._open_reader(), self)
+
+    def take_chunks(self, timeout: float | None = 0) -> list[Values]:
+        """The chunks that have come, for a loop that serves many jobs. Each rank's n-th call agrees."""
+        return self._open_reader().take(checked_timeout(timeout))
+
+    @property
+    def stream_ended(self) -> bool:
+        """Whether it has read its stream to the end. Then the writer's output is in `sources`."""
+        return (self._reader or self._open_reader()).ended
+
+    def resume(self) -> list[Any]:
+        """The values of this role's events that the client already has. This attempt's go on after them."""
+        if self._has_emitted and not self._resumed:
+            raise DisaggError("call `job.resume` before the job's first event")
+        if self._may_go_on() and self._earlier_events and self.rank == 0 and not self._resumed:
+            self._connection.outlet.send(local.Resume(self._id))
+        self._resumed = True
+        return list(map(unpack_value, self._earlier_events))
 
     def empty(self, shape: Sequence[int] | int, dtype: Any) -> Any:
         """Zeros that cost no copy to return, unless the send pool has no room for them now."""
@@ -158,14 +189,12 @@ class Job:
         """Hands on the output, which may be overwritten afterwards. Ranks above 0 need pass only Shards."""
         began, message, slots = perf_counter(), local.Finish(self._id), list[Leased]()
         if self._may_go_on():
-            try:
-                self._stage(output, message, slots)
-            except (RequestCancelled, Unreachable):
-                self._cancelled = True
+            self._write(self._stage, output, message, slots)
         if self._cancelled:
             self._end(local.Fail(self._id, CANCELLED))
             return
-        message.load_s = self._inputs.load_s
+        message.load_s, message.only_yielded = self._inputs.load_s, self._only_yielded
+        message.stalled_s = self._writer.stalled_s + (self._reader.stalled_s if self._reader else 0.0)
         message.compute_s = max(began - self._began - message.load_s, 0.0)
         message.stage_s = perf_counter() - began
         self._end(message, can_wait=self._take_follows and not slots)
@@ -173,22 +202,28 @@ class Job:
     def fail(self, error: BaseException | str, retry: bool = False) -> None:
         """Fails the request, or with `retry` has the job run again while attempts are left."""
         wanted, failure = self._may_go_on(), failure_of(error)
-        if failure.message == self._no_room:
+        if failure.message == self._writer.no_room:
             failure.kind = "transfer"
         if gpu.context_is_broken():
             self._connection.outlet.send(local.Fail(self._id, failure, broken=True))
         self._end(local.Fail(self._id, failure if wanted else CANCELLED, bool(retry)))
 
     def __del__(self) -> None:
+        self._connection.flows.pop(self._id, None)
         if (cancelled := self._connection.open_jobs.pop(self._id, None)) is not None:
             failure = CANCELLED if cancelled else _DROPPED
             self._connection.outlet.send_reentrant(local.Fail(self._id, failure))
         if not self._ended:
             self.release()
 
+    @property
+    def _answers_by_stream(self) -> bool:
+        return (
+            bool(self._writer.chunks) and not self._connection.graph.followers[self._connection.settings.role]
+        )
+
     def _is_unwanted(self) -> bool:
-        connection = self._connection
-        self._cancelled = self._cancelled or connection.over or connection.open_jobs.get(self._id, True)
+        self._cancelled = self._cancelled or self._connection.is_unwanted(self._id)
         return self._cancelled
 
     def _may_go_on(self) -> bool:
@@ -204,77 +239,34 @@ class Job:
             self._cancelled = True
             return None
 
-    def _reserve_output(self, sizes: list[int], all_ranks: bool = False) -> Leased:
-        try:
-            _, slot = self._connection.call(
-                lambda call: local.Reserve(call, sizes, self._id, all_ranks=all_ranks)
-            )
-        except (PayloadError, Overloaded) as refusal:
-            self._no_room = str(refusal)
-            raise
-        assert slot
-        return slot
-
     def _stage(self, output: Any, message: local.Finish, slots: list[Leased]) -> None:
-        """Fills in the message, and adds the slots that it writes to `slots`."""
         if output is None and self.rank == 0:
             raise PayloadError("the output must be a dict, and is None; is a `return` missing?")
-        connection = self._connection
-        payloads, message.portions = connection.router.split(output, self.part)
-        empties, ranges = [], []
-        if self._empties and len(payloads) == 1:  # one payload could spoil another's
-            for slot, view in self._empties:
-                if view.writes_through:
-                    empties.append(slot)
-                    ranges.append((view.address, len(view.data)))
-        packers = {}
-        for name in payloads:
-            packers[name] = Packer(payloads[name], empties=ranges, shards_only=self.rank > 0, root=name)
-        if self.ranks > 1 and any(packer.pieces for packer in packers.values()):
-            self._stage_with_other_ranks(packers, message, slots)
-        elif self.rank == 0:
-            checksum, room, large = connection.settings.checksum, self._inline_bytes, []
-            stamp = self._id
-            for packer in packers.values():
-                if (size := packer.lay_out()) <= room and not packer.adopted:
-                    message.outputs.append(staging.inline_output(packer, stamp, checksum))
-                    room -= size
-                else:
-                    large.append((stamp, packer, size))
-                stamp += 1
-            if large:
-                slot = self._reserve_output([size for _, _, size in large])
-                slots += [*(empties[index] for _, packer, _ in large for index in packer.adopted), slot]
-                for place, (stamp, packer, _) in enumerate(large):
-                    written = staging.slot_output(packer, stamp, checksum, slots, place)
-                    message.outputs.insert(stamp - self._id, written)
+        payloads, message.portions = self._connection.router.split(output, self.part)
+        message.outputs = self._writer.stage(payloads, self._empties, self._inline_bytes, slots)
 
-    def _stage_with_other_ranks(
-        self, packers: dict[str, Packer], message: local.Finish, slots: list[Leased]
-    ) -> None:
-        own = msgspec.msgpack.encode({name: packer.pieces for name, packer in packers.items()})
-        answer, _ = self._connection.call(lambda call: local.Pieces(call, self._id, own))
+    def _write(self, write: Callable[..., None], *arguments: Any) -> None:
         try:
-            by_rank = [_decode_pieces(pieces) if pieces else {} for pieces in answer.pieces]
-            for rank, pieces in enumerate(by_rank):
-                if name := next((name for name in pieces if pieces[name] and not by_rank[0].get(name)), None):
-                    raise PayloadError(f"{name}: rank {rank} returned Shards, and rank 0 did not")
-            written = {place: name for place, name in enumerate(by_rank[0]) if name in packers}
-            sizes = [
-                packers[name].lay_out([pieces.get(name, b"") for pieces in by_rank], self.rank)
-                for name in written.values()
-            ]
-            slots.append(self._reserve_output(sizes, all_ranks=True))
-            for place, name in written.items():
-                output = staging.slot_output(packers[name], self._id + place, None, slots, place)
-                message.outputs += [output] * (self.rank == 0)
+            with self._writer.lock:
+                write(*arguments)
         except (RequestCancelled, Unreachable):
-            raise
-        except BaseException as error:
-            # The other ranks cannot be asked a second time, and this one's part of the slot is unwritten.
-            self.fail(error, retry=isinstance(error, Overloaded))
             self._cancelled = True
+        except BaseException as error:
+            if self._writer.spoiled:
+                self.fail(error, retry=isinstance(error, Overloaded))
+                self._cancelled = True
             raise
+
+    def _open_reader(self) -> Reader:
+        self._may_go_on()
+        self._reader = self._reader or Reader(self._connection, self._id, self._inputs)
+        return self._reader
+
+    def _refuse_in_parts(self, verb: str) -> None:
+        if self.part is not None:
+            raise PayloadError(
+                f"role {self._connection.role} runs in parts here, so it cannot {verb}; return the value"
+            )
 
     def _end(self, message: Message, can_wait: bool = False) -> None:
         self._ended = True

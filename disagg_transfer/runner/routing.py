@@ -79,6 +79,11 @@ class Router:
                 f"role {self._role} cannot spread to {self._graph.name(follower)}: a request has one result, "
                 "so a role that runs in parts needs a follower to gather them"
             )
+        if self._graph.roles[follower].writer is not None or self._graph.readers[follower]:
+            raise PayloadError(
+                f"role {self._role} cannot spread to {self._graph.name(follower)}: a role that runs in parts "
+                "can neither read a stream nor write one"
+            )
         if not isinstance(value.parts, list | tuple):
             raise PayloadError(
                 f"role {self._role}: a Spread takes a list of dicts, not {type(value.parts).__qualname__}"

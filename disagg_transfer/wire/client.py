@@ -37,6 +37,14 @@ class Submit(Message):
     max_attempts: Annotated[int, msgspec.Meta(ge=1)] | None = None
     watch: bool = False  # also send Accepted and the events
     resubmitted: bool = False  # a controller may have accepted it before
+    paces: bool = False  # it sends Read, and the last role's stream waits for that
+
+
+class Read(Message):
+    """The submitter has dealt with this many more bytes of a request's events."""
+
+    token: Key
+    size: Natural
 
 
 class Withdraw(Message):
@@ -96,7 +104,8 @@ class Welcome(Message):
     max_attempts: int
     canary_mode: str
     canary_checksum: str
-    after: dict[str, list[str]] = {}  # each role's sources, unless the roles form a chain
+    after: dict[str, list[str]] = {}  # the sources that end before each role starts, unless all above it do
+    paced: bool = False  # it understands Read
 
 
 class Accepted(Message):
@@ -129,5 +138,5 @@ class Reply(Message):
 
 
 Question = Cancel | Status | Trace | Flush | Drain | Violations | Probe
-FromClient = Hello | Submit | Withdraw | Reject | Question | Fetch | Fetched | Ping
+FromClient = Hello | Submit | Read | Withdraw | Reject | Question | Fetch | Fetched | Ping
 ToClient = Welcome | Accepted | Event | Result | Failed | Reply | Fetch | Fetched | Ping | Refused | Stranger

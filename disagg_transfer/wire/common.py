@@ -1,8 +1,8 @@
 """The types that more than one kind of link carries."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
 
 import msgspec
 
@@ -11,7 +11,7 @@ from disagg_transfer.limits import CHUNK_BYTES, ERROR_CHARACTERS, ID_CHARACTERS,
 from disagg_transfer.logs import shortened
 
 PROTOCOL_VERSION = 1  # between a client and the controller; it only gains fields
-SERVICE_VERSION = 3  # between the controller, daemons and runners
+SERVICE_VERSION = 4  # between the controller, daemons and runners
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
@@ -91,7 +91,11 @@ class Extent(Record):
 
 
 PHASES = ("queue", "transfer", "load", "compute", "stage")
-PhaseObserver = Callable[[str, tuple[float, ...]], None]  # told a role, and one job's seconds in each phase
+
+
+class Observer(Protocol):
+    def on_job(self, role: str, seconds_by_phase: tuple[float, ...]) -> None: ...
+    def on_first_chunk(self, role: str, after_s: float) -> None: ...
 
 
 class Timings(Record):
@@ -103,6 +107,7 @@ class Timings(Record):
     load_s: Seconds = 0.0
     compute_s: Seconds = 0.0
     stage_s: Seconds = 0.0
+    stalled_s: Seconds = 0.0  # the part of `compute_s` that it waited on a stream, at either end
 
     def by_phase(self, queued_before_s: float = 0.0) -> tuple[float, ...]:
         """In the order of PHASES."""

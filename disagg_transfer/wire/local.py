@@ -70,6 +70,7 @@ class Reserve(Message):
     wait: bool = True  # otherwise the slot is all zeros, or the Answer has no lease if there is no room now
     all_ranks: bool = False  # the same slots for all, of the sizes that rank 0 asks for
     timeout_s: Seconds | None = None
+    chunk: Literal["", "inline", "slot"] = ""  # it is for the job's stream; an inline one gets no lease
 
 
 class Pieces(Message):
@@ -78,6 +79,7 @@ class Pieces(Message):
     call: Natural
     job: Natural
     pieces: bytes
+    chunk: bool = False  # they are those of its next chunk, and not of its output
 
 
 class Output(Record):
@@ -97,6 +99,8 @@ class Finish(Message):
     load_s: Seconds = 0.0
     compute_s: Seconds = 0.0
     stage_s: Seconds = 0.0
+    stalled_s: Seconds = 0.0
+    only_yielded: bool = False
 
 
 class Fail(Message):
@@ -109,6 +113,42 @@ class Fail(Message):
 class Emit(Message):
     job: Natural
     value: SmallValue
+    streamed: bool = False  # it takes credit, like a Write
+
+
+class Resume(Message):
+    job: Natural
+
+
+class Write(Message):
+    """This rank's share of the job's next chunk. An inline one needs credit, or else a Reserve."""
+
+    job: Natural
+    output: Output | None = None  # rank 0's alone has one
+    shared: Natural = 0  # the lease, if several ranks write to it
+
+
+class Consumed(Message):
+    job: Natural
+    count: Natural  # of chunks so far
+    waiting: bool = False  # it has looked for the next in vain
+
+
+class Open(Message):
+    """Asks for a lease on a chunk that lies in a slot."""
+
+    call: Natural
+    job: Natural
+    sequence: Natural
+
+
+class Agree(Message):
+    """How many chunks this rank would take in that call, or None if it is cut. The first to ask decides."""
+
+    call: Natural
+    job: Natural
+    number: Natural
+    count: Natural | None
 
 
 class Release(Message):
@@ -161,6 +201,8 @@ class Attached(Message):
     request_timeout_s: float
     roles: list[Role]
     role: int
+    credit_bytes: int  # with which each job's stream begins
+    window_bytes: int  # of the stream that it reads
 
 
 class Lease(Record):
@@ -183,6 +225,8 @@ class JobOffer(Record):
     params: bytes = b""
     part: int | None = None
     parts: int = 1
+    has_stream: bool = False  # to read
+    events: list[bytes] = []
 
 
 class Batch(Message):
@@ -196,11 +240,27 @@ class Cancelled(Message):
     job: Natural
 
 
+class Credit(Message):
+    """The job may stream inline chunks without asking, until it has streamed this much in all."""
+
+    job: Natural
+    total_bytes: Natural
+
+
+class Readable(Message):
+    """The job's next chunks, checked. None stands for one that lies in a slot."""
+
+    job: Natural
+    chunks: list[bytes | None]
+    ends: bool = False  # the last of these is the writer's output, and empty if that gave none
+
+
 class Answer(Message):
     call: Natural
     lease: Lease | None = None
     pieces: list[bytes] = []
     discarded: bool = False
+    count: int | None = None
     failure: Failure | None = None
 
 
@@ -239,8 +299,9 @@ class Return(Message):
 FromRunner = (
     (Attach | LoadFailed | Bye | Take | Flushed | Release)
     | (Reserve | Pieces | Finish | Fail | Emit)
+    | (Resume | Write | Consumed | Open | Agree)
     | (Send | Receive | Claimed | Discard | Abandon)
 )
-ToRunner = Attached | Refused | Shared | Unshared | Batch | Cancelled | Answer | Close
+ToRunner = Attached | Refused | Shared | Unshared | Batch | Cancelled | Credit | Readable | Answer | Close
 FromBorrower = Borrow | Return
 FromLender = Shared | Unshared | Lent

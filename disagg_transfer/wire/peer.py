@@ -1,8 +1,8 @@
-"""Messages between two daemons about a push."""
+"""Messages between two daemons about a push or a stream. Any of them may be lost."""
 
 from typing import Literal
 
-from disagg_transfer.wire.common import Key, Label, Message, Natural, Record
+from disagg_transfer.wire.common import Key, Label, Message, Natural, Parcel, Record
 
 Outcome = Literal["written", "failed", "not_started", "missing"]
 
@@ -50,4 +50,23 @@ class Pushed(Message):
     reason: str = ""
 
 
-FromPeer = Knock | Grant | Pushing | Pushed
+class Pull(Message):
+    """Where a started reader stands in a stream. Only its worker has been told the ticket."""
+
+    ticket: Key
+    role: Natural
+    job: Natural
+    reply_to: Label
+    received: Natural  # chunks, as is the next
+    read: Natural
+    probe: bool = False  # answer even with nothing, which shows whether a message was lost
+    again: bool = False  # one was
+
+
+class Chunks(Message):
+    job: Natural  # the reader's
+    first: Natural
+    parcels: list[Parcel]
+
+
+FromPeer = Knock | Grant | Pushing | Pushed | Pull | Chunks

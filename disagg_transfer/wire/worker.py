@@ -37,7 +37,11 @@ def agreed_settings(config: Config) -> dict[str, Any]:
     graph = Graph.of(config)
     edges = {f"`after` of role {role.name}": sorted(graph.after(role.index)) for role in graph.roles}
     conditions = {f"`when` of role {role.name}": sorted(role.when) for role in graph.roles}
-    return {"name": config.name, "the order of roles": graph.names, **edges, **conditions, **canary}
+    writers = {
+        f"`stream_from` of role {role.name}": None if role.writer is None else graph.names[role.writer]
+        for role in graph.roles
+    }
+    return {"name": config.name, "the order of roles": graph.names} | writers | edges | conditions | canary
 
 
 def too_large(size_bytes: int, worker: str, setting: str, pool_bytes: int, overflow_bytes: int) -> Failure:
@@ -82,6 +86,7 @@ class Counters(Record, omit_defaults=False):
     advance_grants_used: int = 0
     runner_restarts: int = 0
     bad_messages: int = 0
+    stream_wait_s: dict[str, float] = {}  # by the reader that its writers waited for
     injected: dict[str, int] = {}  # perturbations by kind
 
 
@@ -112,8 +117,9 @@ class Report(Message):
     counters: Counters
     attended: bool = False  # all its runners are there
     given_up: list[str] = []  # by its drain
-    starved_jobs: list[int] = []  # whose outputs wait for room
+    starved_jobs: list[int] = []  # whose outputs wait for room, and then those whose chunks have for a while
     may_spill: bool = False  # overflow has room for the first of those
+    blocked_jobs: list[int] = []  # that wait for room for their inputs, or a while for a stream's other end
 
 
 class Offer(Message):
@@ -138,6 +144,35 @@ class Started(Message):
 class Emitted(Message):
     job: Natural
     value: SmallValue
+    streamed: bool = False
+
+
+class Resumed(Message):
+    """The job's events go on after those of its Assign."""
+
+    job: Natural
+
+
+class Streaming(Message):
+    """The job has written its first chunk. Its daemon keeps the stream until it is told to Drop it."""
+
+    job: Natural
+    ticket: Key
+
+
+class Received(Message):
+    """All of the stream that the job reads is at its worker, and so is the writer's output."""
+
+    job: Natural
+
+
+class Streamed(Record):
+    """What a job wrote."""
+
+    chunks: Natural = 0
+    size_bytes: Natural = 0
+    length_s: float = 0.0  # from its first chunk to its last
+    waited_s: dict[str, float] = {}  # by reader
 
 
 class Done(Message):
@@ -145,6 +180,8 @@ class Done(Message):
     chunks: list[Parcel]
     timings: Timings
     portions: list[Portion] | None = None
+    streamed: Streamed | None = None
+    only_yielded: bool = False  # its handler returned nothing
 
 
 Retry = Literal[
@@ -163,9 +200,11 @@ class Ended(Message):
     job: Natural
     retry: Retry = "free"
     failure: Failure | None = None
-    input: Natural = 0  # which one was lost or corrupt
+    input: Natural = 0  # which one was lost or corrupt; then comes the stream, and then its writer's output
+    path: Label = ""  # by which that came, if it belongs to a stream
     open_jobs: Natural = 0  # at the crash
     output_bytes: Natural = 0  # if it failed because this worker is too small for them
+    chunk_bytes: Natural = 0  # or for a chunk of its stream
 
 
 class Checked(Message):
@@ -228,6 +267,16 @@ class Input(Record):
     listed: bool = False  # its maker ran in parts
 
 
+class StreamSource(Record):
+    """The stream that a job reads. One that has no chunk has neither ticket nor origin."""
+
+    maker: Natural
+    previous: Natural  # as for an Input, before `digest` is chained to it
+    digest: Natural  # stands for the stream in the chain of seals: it is the id of the writer's job
+    ticket: Key = b""
+    origin: Origin | None = None
+
+
 class Assign(Message):
     job: Natural
     token: Key
@@ -238,6 +287,32 @@ class Assign(Message):
     params: bytes = b""
     part: Natural | None = None
     parts: Natural = 1
+    stream: StreamSource | None = None
+    events: list[bytes] = []  # that the client has from earlier attempts
+
+
+class StreamEnded(Message):
+    """The writer of this job's stream has finished. Nothing else ends a stream."""
+
+    job: Natural
+    chunks: Natural
+    output: Input | None
+
+
+class ReaderGone(Message):
+    """No job of that role with an id below `before` reads this stream any more."""
+
+    ticket: Key
+    role: Natural
+    before: Natural
+    has_successor: bool  # which needs it from the start
+
+
+class ClientRead(Message):
+    """How much of the last role's stream no longer counts against the client's window."""
+
+    job: Natural
+    total_bytes: Natural
 
 
 class Spill(Message):
@@ -306,12 +381,14 @@ class Gone(Message):
 FromWorker = (
     (Register | Report | Offer | Rescind | Leave | Violated | Checked)
     | (Forward | Landed | Verdict | Settled)
-    | (Arrived | Started | Emitted | Done | Ended)
+    | (Arrived | Started | Done | Ended)
+    | (Emitted | Resumed | Streaming | Received)
     | (Fetch | Fetched)
 )
 ToWorker = (
     (Registered | Refused | Stranger | Ping | StartDrain | Dismissed | Gone)
     | (FlushRunners | Deliver | Landed | Verdict | Settled)
     | (Assign | Spill | Recall | Abort | Grant | Delivered | Keep | Drop)
+    | (StreamEnded | ReaderGone | ClientRead)
     | (Fetch | Fetched)
 )

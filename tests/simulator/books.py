@@ -12,6 +12,8 @@ def check(daemon):
     assert 0 <= core.overflow.used_bytes <= daemon.role.overflow_bytes
     for pool in (core.send_pool, core.receive_pool):
         assert not (pool.blocks or pool.allocator.used_bytes) or pool.audit() is None
+    memory_bytes = daemon.role.send_pool_bytes + daemon.role.overflow_bytes
+    assert 0 <= core.streams.unread_inline_bytes + core.streams.kept_bytes <= 3 * memory_bytes
     granted = {grant.window + grant.slot.offset for grant in core.grants.open.values() if grant.window}
     assert daemon.memory.exposed.keys() == granted, "peers can reach other than what is granted"
     in_use = [grant.slot for grant in (*core.grants.open.values(), *core.grants.quarantined)]
@@ -37,6 +39,12 @@ def check_empty(daemon):
         "arrivals": core.inbound.under_way or core.inbound.waiting or core.checks.hashing,
         "commands": core.outbox.awaited or core.pushes.counted,
         "chunks": core.chunks.by_ticket,
+        "streams": core.streams.by_job or core.streams.by_ticket or core.room.writers or core.room.waiting,
+        "streams' memory": core.streams.unread_inline_bytes or core.streams.kept_bytes,
+        "readers": core.inflows.open
+        or core.inflows.ahead_bytes
+        or core.reading.readers
+        or core.inbound.unplaced,
         "leases": core.leases.held or core.lending.loans,
         "direct transfers": core.sends.open or core.deliveries.open or core.deliveries.receives,
         "waiters": core.send_pool.line or core.receive_pool.line or core.reservations.waiting,

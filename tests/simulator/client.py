@@ -11,7 +11,7 @@ from disagg_transfer.wire import client as wire
 from disagg_transfer.wire.common import PROTOCOL_VERSION, Decoder, Fetch, Fetched, Parcel, Seal, Stranger
 from disagg_transfer.wire.downloads import Download, Downloads
 from tests.simulator.controller import Connection
-from tests.simulator.runner import INLINE_BYTES
+from tests.simulator.streaming import INLINE_BYTES
 from tests.simulator.world import RUNS, Process, content, runs_in
 
 FROM_CONTROLLER = Decoder(wire.ToClient)

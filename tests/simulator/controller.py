@@ -34,6 +34,8 @@ class Controller(Process):
                 continue
             if type(message) is Assign:
                 message.inputs = [self._through_the_network(each) for each in message.inputs]
+                if message.stream:
+                    world.routes.writers[message.job] = message.stream.digest
             self.connections[peer].down.send(message)
         if core.wake_at < self._wake_at:
             self._wake_at = core.wake_at
@@ -47,6 +49,7 @@ class Controller(Process):
 
     def assert_empty(self):
         core = self.core
+        assert not (core.scheduler.parked or core.scheduler.favoured)
         assert not core.requests and not core.calls.open
         assert not (core.buffer.input_bytes or core.buffer.result_bytes or core.buffer.by_ticket)
         assert not any(placement.queued or placement.unstarted for placement in core.placements)

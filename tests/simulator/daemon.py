@@ -1,12 +1,14 @@
 """The real daemon core, with simulated sockets, threads and supervisor around it."""
 
+from msgspec.structs import replace
+
 from disagg_transfer.daemon import commands
 from disagg_transfer.daemon.core import TICK_S, DaemonCore
 from disagg_transfer.daemon.identity import Identity
 from disagg_transfer.daemon.memory.layout import Layout
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import Decoder, Origin
-from disagg_transfer.wire.peer import FromPeer
+from disagg_transfer.wire.peer import Chunks, FromPeer
 from disagg_transfer.wire.worker import Leave, ToWorker
 from tests.simulator import books
 from tests.simulator.controller import Connection
@@ -153,6 +155,9 @@ class Daemon(Process):
             self._peers[peer] = Channel(
                 self, peer, FROM_PEER, lambda got: peer.step(peer.core.on_peer, got, self.name)
             )
+        if type(message) is Chunks:
+            damaged = [replace(each, data=self.world.damaged(each.data, 0.02)) for each in message.parcels]
+            message = replace(message, parcels=damaged)
         if not self.world.fault(0.02):
             self._peers[peer].send(message)
 

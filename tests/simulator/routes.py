@@ -1,6 +1,7 @@
 """What each run gives to whom, drawn anew every time, and what a job must therefore have been given."""
 
 from collections import Counter, defaultdict
+from math import inf
 from typing import NamedTuple
 
 from disagg_transfer.config.graph import CLIENT
@@ -15,6 +16,8 @@ class Run(NamedTuple):
     parts: int
     sizes: list
     portions: list | None  # None gives every follower the only chunk
+    chunks: list  # the sizes of those that it streams
+    reads: float  # how many it reads before it finishes early
 
     def portion(self, follower):
         if self.portions is None:
@@ -28,19 +31,26 @@ class Routes:
         self.spreaders = {}  # by follower: the one source that may spread to it
         self.skips = False  # whether requests may go round roles, and end early
         self.divisor = 1  # of sizes, so that whatever one job takes or makes fits a worker
+        self.long_streams = False  # whether one may need more memory than there is
+        self.writers = {}  # by a reader's job: its writer's
+        self.made_from = {}  # by job
+        self.finished = set()  # jobs
         self.seen = Counter()
 
     def plan(self, offer, index):
         """The same for every rank."""
         if offer.job not in self.runs:
             sizes, portions = self._draw(index) if offer.part is None else ([self._size(offer.parts)], None)
-            run = self.runs[offer.job] = Run(offer.part, offer.parts, sizes, portions)
+            run = self.runs[offer.job] = Run(
+                offer.part, offer.parts, sizes, portions, *self._draw_stream(index)
+            )
             self._by_task[offer.request_id, index].append(run)
         return self.runs[offer.job]
 
     def check_inputs(self, offer, index, made_from):
         """No input that it should have is missing, and it should run at all."""
         role, given = self._world.graph.roles[index], {lease.source for lease in offer.inputs}
+        given |= {role.writer} if offer.has_stream else set()
         assert self._must_run(role, made_from), "a role ran that should be skipped"
         for source in set(role.sources) - given:
             assert source != CLIENT, "a job lacks the client's input"
@@ -60,6 +70,8 @@ class Routes:
             if made_from[source]:
                 run = self.runs.get(made_from[source])  # none stands for a role in parts, which has no keys
                 portion = run.portion(role.index) if run else Portion(role.index)
+                if source == role.writer:
+                    portion = not role.when and (portion or run.chunks)
                 if portion and (not role.when or portion.keys):
                     return True
         return False
@@ -87,6 +99,16 @@ class Routes:
                 sizes.append(self._size())
             portions.append(Portion(follower, shared, 0, keys))
         return sizes, portions
+
+    def _draw_stream(self, index):
+        random, chunks = self._world.random, []
+        if self._world.graph.readers[index] and self.long_streams:
+            chunks = [self._size() for _ in range(random.choice([0, 1, 2, 3, 3, 5, 8]))]
+            chunks += [random.randint(SMALLEST, 1000) for _ in range(random.choice([0, 0, 3, 12]))]
+            random.shuffle(chunks)
+        elif self._world.graph.readers[index]:
+            chunks = [SMALLEST] * 3
+        return chunks, random.randint(0, 3) if self.skips and self._world.chance(0.15) else inf
 
     def _size(self, parts=1):
         return max(self._world.size() // parts // self.divisor, SMALLEST)

@@ -2,13 +2,15 @@
 
 import itertools
 
+import msgspec
+
 from disagg_transfer.config.graph import CLIENT
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import SERVICE_VERSION, Decoder, Failure, Refused, encode
+from tests.simulator.streaming import INLINE_BYTES, Streaming
 from tests.simulator.world import RUNS, Channel, Process, content, runs_in
 
 FROM_DAEMON = Decoder(local.ToRunner)
-INLINE_BYTES = 1000
 KEYS = "wxyz"
 
 
@@ -18,16 +20,17 @@ class Runner(Process):
         self._daemon, self._rank, self._role = daemon, rank, daemon.role
         self._index = daemon.config.roles.index(daemon.role)
         self.link = next(self.world.ids)
-        self._outlet = daemon.inlet(self, self.link)
+        self.outlet = daemon.inlet(self, self.link)
         daemon.links[self.link] = Channel(daemon, self, FROM_DAEMON, self._on_messages, remote=False)
         self.detached = False
         self._shared, self._calls, self._takes = set(), {}, 0
-        self._outlet.send(local.Attach(SERVICE_VERSION, rank, flushes=self.world.chance(0.8)))
+        self._streaming, self._settings = {}, None
+        self.outlet.send(local.Attach(SERVICE_VERSION, rank, flushes=self.world.chance(0.8)))
 
     def kill(self):
         if self.alive:
             self.alive, self.detached = False, True
-            self._outlet.then(self._daemon.on_runner_gone, self)
+            self.outlet.then(self._daemon.on_runner_gone, self)
 
     def on_daemon_gone(self):
         if self._role.handler:
@@ -51,7 +54,11 @@ class Runner(Process):
     def _on_messages(self, messages):
         for message in messages:
             match message:
+                case local.Readable() | local.Credit() | local.Cancelled():
+                    if (streaming := self._streaming.get(message.job)) and (work := streaming.hear(message)):
+                        self._start(work)
                 case local.Attached():
+                    self._settings = message
                     self._take()
                 case local.Shared():
                     self._shared.add(message.segment)
@@ -59,7 +66,9 @@ class Runner(Process):
                     self._shared.remove(message.segment)
                 case local.Batch():
                     if message.flush:
-                        self._outlet.send(local.Flushed())
+                        self.outlet.send(local.Flushed())
+                    for offer in message.jobs:
+                        self._streaming[offer.job] = Streaming(self, offer, self._settings, self._rank)
                     works = [self._work(offer, *self._read_inputs(offer)) for offer in message.jobs]
                     if self._role.handler:
                         self._start(self._in_order(works))
@@ -74,20 +83,22 @@ class Runner(Process):
 
     def _take(self):
         self._takes += 1
-        self._outlet.send(local.Take(self._takes, 32, self.world.random.choice([None, None, 2.0])))
+        self.outlet.send(local.Take(self._takes, 32, self.world.random.choice([None, None, 2.0])))
 
     def _start(self, work, answer=None):
-        """Work yields seconds to sleep, or a question for the daemon."""
+        """Work yields seconds to sleep, a question for the daemon, or the stream that it waits on."""
         try:
             step = work.send(answer)
         except StopIteration:
             return
         if isinstance(step, float):
             self.after(step, self._start, work)
+        elif isinstance(step, Streaming):
+            step.waiting = work
         else:
             call = next(self.world.ids)
             self._calls[call] = work
-            self._outlet.send(step(call))
+            self.outlet.send(step(call))
 
     def _in_order(self, works):
         for work in works:
@@ -98,18 +109,20 @@ class Runner(Process):
         """Returns the runs that this job's output will contain, and what releases its inputs."""
         routes, seen, releases, parts = self.world.routes, [], [], {}
         for lease in offer.inputs:
-            runs, source, sequence = list(RUNS.unpack_from(self._views(lease)[0])), lease.source, 0
+            runs, source, sequence = list(RUNS.unpack_from(self.views(lease)[0])), lease.source, 0
             if run := source != CLIENT and routes.runs.get(runs[source]):
                 portion = run.portion(self._index)
                 assert portion, "a job has an input that was not for it"
                 assert not portion.parts or portion.parts == offer.parts, "a spread has other parts"
                 assert lease.listed == (run.part is not None)
                 sequence = portion.first + (offer.part if portion.parts else 0)
-            releases.append(self._read(lease, offer.request_id, (source, sequence))[1])
+            releases.append(self.read(lease, offer.request_id, (source, sequence))[1])
             if lease.listed:
                 parts.setdefault(source, []).append(runs[source])
                 runs[source] = 0
             seen.append(runs)
+        if offer.has_stream:
+            seen.append(routes.made_from[routes.writers[offer.job]])
         by_role = [{*runs} - {0} for runs in zip(*seen, strict=True)]
         for source, jobs in parts.items():
             assert [routes.runs[job].part for job in jobs] == [*range(routes.runs[jobs[0]].parts)], "parts"
@@ -118,25 +131,39 @@ class Runner(Process):
         by_role[self._index] = {offer.job}
         runs = tuple(max(runs, default=0) for runs in by_role)
         routes.check_inputs(offer, self._index, runs)
+        routes.made_from[offer.job] = runs
+        for count, (number, job) in enumerate(map(msgspec.msgpack.decode, offer.events)):
+            assert number == count, "a job may resume events that the client does not have"
+            earlier = list(routes.made_from[job])
+            earlier[self._index] = offer.job
+            assert tuple(earlier) == runs, "a job may resume events that came from other inputs"
         return runs, releases
 
     def _work(self, offer, runs, releases):
         world, job, name = self.world, offer.job, offer.request_id
         fails = self._daemon.name in world.broken or name in world.invalid
         work_s = 0.0 if fails else world.work_s(name, self._role.name)
-        for count in range(2):
+        first = len(offer.events) if job % 3 else 0
+        if first and self._rank == 0:
+            world.routes.seen["resumed"] += 1
+            self.outlet.send(local.Resume(job))
+        for count in range(first, first + 2):
             yield work_s / 2
             if offer.part is None:
-                self._outlet.send(local.Emit(job, encode([count, job])))
-        if name in world.poisoned or world.fault(0.01):
-            self.kill() if world.chance(0.7) else self._outlet.send(local.Fail(job, _ERROR, broken=True))
+                self.outlet.send(local.Emit(job, encode([count, job])))
+        failure = yield from self._streaming[job].run(runs, releases)
+        if failure:
+            self.outlet.send(local.Fail(job, failure, retry=failure.error == "overloaded"))
+        elif name in world.poisoned or world.fault(0.01):
+            self.kill() if world.chance(0.7) else self.outlet.send(local.Fail(job, _ERROR, broken=True))
             yield 1e6
         elif world.fault(0.005):  # a handler hangs, and a loop goes on without ending the job
             yield 1e6 if self._role.handler else 10.0
         elif fails or world.fault(0.02):
-            self._outlet.send(local.Fail(job, _ERROR, retry=world.stormy and world.chance(0.5)))
+            self.outlet.send(local.Fail(job, _ERROR, retry=world.stormy and world.chance(0.5)))
         else:
             yield from self._finish(offer, runs, 0.0 if world.mostly_inline else work_s)
+        del self._streaming[job]
         for release in releases:
             self.after(world.random.uniform(0, 5) if world.fault(0.1) else 0, release)
 
@@ -156,57 +183,58 @@ class Runner(Process):
             if ranks == len(chunks) == 1 and world.chance(0.3):
                 answers.append((yield lambda call: local.Reserve(call, [sizes[0] // 2], job, wait=False)))
                 if empty := answers[0].lease:
-                    assert not any(*self._views(empty)), "job.empty gave another request's bytes"
+                    assert not any(*self.views(empty)), "job.empty gave another request's bytes"
                     sizes[0] -= sizes[0] // 2
             answers.append((yield lambda call: local.Reserve(call, sizes, job)))
         leases = [answer.lease for answer in answers if answer.lease]
         if answers and answers[-1].failure and answers[-1].failure.error == "payload":
-            self._outlet.send(local.Fail(job, Failure("failed", answers[-1].failure.message, "transfer")))
+            self.outlet.send(local.Fail(job, Failure("failed", answers[-1].failure.message, "transfer")))
         elif answers and answers[-1].failure:
-            self._outlet.send(local.Fail(job, answers[-1].failure, retry=True))
+            self.outlet.send(local.Fail(job, answers[-1].failure, retry=True))
         else:
             yield world.delay_s()
-            self._write(leases, b"".join(large))
+            self.write(leases, b"".join(large))
             ids, places = [lease.id for lease in leases], itertools.count()
             outputs = [
                 local.Output(job, None, ids, slot=next(places)) if data in large else local.Output(job, data)
                 for data in (chunks if self._rank == 0 else ())
             ]
-            self._outlet.send(local.Finish(job, outputs, run.portions, compute_s=work_s))
-        self._outlet.send(*(local.Release(lease.id) for lease in leases))
+            world.routes.finished.add(job)
+            self.outlet.send(local.Finish(job, outputs, run.portions, compute_s=work_s))
+        self.outlet.send(*(local.Release(lease.id) for lease in leases))
 
     def _send(self, worker, key):
         data = content(key, "direct", self.world.size())
         answer = yield lambda call: local.Reserve(call, [len(data)], timeout_s=2.0)
         if lease := answer.lease:
-            self._write([lease], data)
+            self.write([lease], data)
             yield lambda call: local.Send(call, worker, key, local.Output(1, leases=[lease.id]), 4.0)
-            self._outlet.send(local.Release(lease.id))
+            self.outlet.send(local.Release(lease.id))
 
     def _receive(self, key):
         answer = yield lambda call: local.Receive(call, key, 3.0)
         if answer.lease:
-            self._outlet.send((local.Abandon if self.world.chance(0.2) else local.Claimed)(answer.call))
-            self.after(self.world.random.uniform(0, 1), self._read(answer.lease, key, "direct")[1])
+            self.outlet.send((local.Abandon if self.world.chance(0.2) else local.Claimed)(answer.call))
+            self.after(self.world.random.uniform(0, 1), self.read(answer.lease, key, "direct")[1])
 
-    def _write(self, leases, data):
+    def write(self, leases, data):
         data = memoryview(data)
-        for view in (view for lease in leases for view in self._views(lease)):
+        for view in (view for lease in leases for view in self.views(lease)):
             view[:], data = data[: len(view)], data[len(view) :]
 
-    def _read(self, lease, name, maker):
+    def read(self, lease, name, maker):
         """Checks the bytes now, and again when the function that it returns with their runs releases them."""
-        views = self._views(lease)
+        views = self.views(lease)
         runs = runs_in(data := b"".join(views), name, maker, "a runner")
 
         def release():
             assert b"".join(views) == data, f"a runner saw wrong bytes for {name}, which changed under it"
             if lease.id:
-                self._outlet.send(local.Release(lease.id))
+                self.outlet.send(local.Release(lease.id))
 
         return runs, release
 
-    def _views(self, lease):
+    def views(self, lease):
         assert all(extent.segment in self._shared for extent in lease.extents)
         segments = self.world.segments
         return [segments[part.segment].read(part.offset, part.size) for part in lease.extents] or [lease.data]

@@ -13,6 +13,20 @@ from tests.simulator.world import MOST_ROLES, World
 
 STORM_S = 15.0
 LONGEST_TIMEOUT_S = 20.0
+PATIENT = 40  # times that, without faults: no queue is so long, so only a deadlock times out
+
+
+def reading(world, writer):
+    return {"stream_from": writer, "stream_window": world.random.choice([0, 3000, 100_000, 10_000_000])}
+
+
+def random_chain(world):
+    streams = world.chance(0.4)
+    later = range(1, world.random.choice([2, 2, 3]))
+    return [
+        {},
+        *(reading(world, f"role{index - 1}") if streams and world.chance(0.8) else {} for index in later),
+    ]
 
 
 def random_graph(world):
@@ -26,12 +40,20 @@ def random_graph(world):
     for index, name in enumerate(names[:-1]):
         if not any(name in each for each in after):
             random.choice(after[index + 1 :]).add(name)
-    roles = []
+    roles, writers = [], {}
+    for index, sources in enumerate(after if world.chance(0.6) else ()):
+        if (candidates := sorted(sources - {"@client"})) and world.chance(0.7):
+            writers[index] = random.choice(candidates)
     for index, sources in enumerate(map(sorted, after)):
         indexes = [names.index(each) for each in sources if each in names]
         has_keys = len(indexes) == len(sources) and routes.spreaders.keys().isdisjoint(indexes)
+        has_keys &= [writers.get(index)] != sources
         roles.append({"after": sources} | ({"when": KEY} if has_keys and world.chance(0.3) else {}))
-        if indexes and index < len(names) - 1 and world.chance(0.5):
+        if index in writers:
+            roles[-1] |= reading(world, writers[index])
+        elif (
+            indexes and index < len(names) - 1 and names[index] not in writers.values() and world.chance(0.5)
+        ):
             routes.spreaders[index] = random.choice(indexes)
     world.crowded = world.chance(0.3 if world.has_faults else 0.7)
     routes.skips, routes.divisor = world.chance(0.6), MOST_ROLES
@@ -57,7 +79,7 @@ def random_config(world, is_graph):
         | choose([{"handler": "some:handler"}, {"concurrency": choose([1, 3])}])
         | (tight if is_graph and world.chance(0.3) else {})
         | edges
-        for index, edges in enumerate(random_graph(world) if is_graph else [{}] * choose([2, 2, 3]))
+        for index, edges in enumerate(random_graph(world) if is_graph else random_chain(world))
     ]
     transfer = {"same_host": choose([True, False]), "unclaimed_timeout": 3}
     return parse_config(
@@ -99,12 +121,13 @@ class Scenario:
             world.after(random.uniform(0, STORM_S), self._traffic)
         for _ in range(random.randint(0, 12) if self._has_faults else 0):
             world.after(random.uniform(0, STORM_S), self._fault)
+        world.routes.long_streams = True
         self._restart_the_dead()
         world.run(STORM_S)
         world.stormy = False
         self._require(lambda: not any(client.open for client in self.clients), "every caller gets an outcome")
         self._settle()
-        client, world.routes.skips = self.clients[0], False
+        client, world.routes.skips, world.routes.long_streams = self.clients[0], False, False
         for _ in range(3):
             token = client.submit(LONGEST_TIMEOUT_S)
             self._require(lambda: not client.open, "a request ends")
@@ -117,6 +140,8 @@ class Scenario:
         assert self._has_faults or set(self.seen).isdisjoint({"timed_out", "transfer", "worker_lost"}), (
             self.seen
         )
+        for totals in world.controller.core.outcomes.totals:
+            self.seen.update(start_over=totals.retries["start_over"])
         self.seen.update(
             returned=sum(
                 job.outcome == "returned"
@@ -127,7 +152,7 @@ class Scenario:
         return self.seen + world.routes.seen
 
     def _require(self, condition, what):
-        self.world.run(9 * LONGEST_TIMEOUT_S, until=condition)
+        self.world.run((9 if self._has_faults else PATIENT + 1) * LONGEST_TIMEOUT_S, until=condition)
         assert condition(), f"it is never true that {what}"
 
     def _settle(self):
@@ -170,7 +195,7 @@ class Scenario:
                 random.choice([1, 1, 5, 20 if world.mostly_inline else 10 if world.crowded else 1])
             ):
                 timeout_s = random.choice([0.2, 3.0]) if world.fault(0.3) else LONGEST_TIMEOUT_S
-                client.do(client.submit, timeout_s * (1 if self._has_faults else 8))
+                client.do(client.submit, timeout_s * (1 if self._has_faults else PATIENT))
 
     def _fault(self):
         world, random = self.world, self.world.random

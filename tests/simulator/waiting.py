@@ -20,7 +20,7 @@ class Waiting:
             for idle in [worker for worker in placement.workers if worker.in_rotation and not worker.load]:
                 limits = idle.registration
                 for task in tasks:
-                    fits = task.input_bytes <= limits.largest_input_bytes
+                    fits = max(task.input_bytes, task.chunk_bytes) <= limits.largest_input_bytes
                     if not fits or task.output_bytes > limits.largest_output_bytes or idle in task.avoid:
                         continue
                     if not (job := task.assignment):
@@ -34,7 +34,7 @@ class Waiting:
     def _could_move(self, job):
         is_behind = job.task.state == "ready" and next(iter(job.worker.jobs.values())) is not job
         recall_may_be_stuck = job.recalled_for and self._world.has_faults
-        return is_behind and all(chunk.parcel for chunk in job.task.inputs) and not recall_may_be_stuck
+        return is_behind and all(chunk.parcel for chunk in job.task.used) and not recall_may_be_stuck
 
     def _in_the_way(self, core):
         for request in core.buffer.awaiting_room:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _REDIAL_AFTER_S = 0.1
 _IDLE_PEER_S = 30.0  # one that has died is dialled again and again until then
-_PEER_BACKLOG_BYTES = MIB
+_PEER_BACKLOG_BYTES = 16 * MIB
 _LAST_WORDS_MS = 1000
 
 _FROM_CONTROLLER = Decoder[Message](ToWorker)
@@ -70,22 +70,16 @@ class Network:
         self.controller = self._dial_controller()
         self._on_new_connection()
 
-    def send_to_peer(self, address: str, message: Message) -> None:
-        """May lose the message. The receiver of a push gives up on one that it stops hearing of."""
-        dialer, _ = self._peers.pop(address, (None, 0.0))
-        if dialer and dialer.backlog_bytes > _PEER_BACKLOG_BYTES:
-            dialer.close()
-            dialer = None
-        try:
-            dialer = dialer or Dialer(
-                self._context, address, _FROM_PEER, keys=self._keys, on_messages=_ignore
-            )
-        except ConfigError as error:
-            log.warning("%s", error)
-            return
-        self._peers[address] = dialer, time.monotonic()
-        dialer.send(message)
-        dialer.flush()
+    def send_to_peers(self, messages: list[tuple[str, Message]]) -> None:
+        """May lose some. A stream's reader asks again, and a push's receiver gives up on a silent one."""
+        dialers: dict[str, Dialer[Message] | None] = {}
+        for address, message in messages:
+            if address not in dialers:
+                dialers[address] = self._dial_peer(address)
+            if (dialer := dialers[address]) and dialer.backlog_bytes <= _PEER_BACKLOG_BYTES:
+                dialer.send(message)
+        for dialer in filter(None, dialers.values()):
+            dialer.flush()
 
     def close_idle_peers(self) -> None:
         for address, (dialer, used_at) in list(self._peers.items()):
@@ -102,6 +96,18 @@ class Network:
             dialer.close(_LAST_WORDS_MS // 10)
         self._listener.close()
         self._context.term()
+
+    def _dial_peer(self, address: str) -> Dialer[Message] | None:
+        dialer, _ = self._peers.pop(address, (None, 0.0))
+        try:
+            dialer = dialer or Dialer(
+                self._context, address, _FROM_PEER, keys=self._keys, on_messages=_ignore
+            )
+        except ConfigError as error:
+            log.warning("%s", error)
+            return None
+        self._peers[address] = dialer, time.monotonic()
+        return dialer
 
     def _dial_controller(self) -> Dialer[Message]:
         return Dialer(

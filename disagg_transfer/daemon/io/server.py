@@ -30,7 +30,7 @@ from disagg_transfer.errors import ConfigError, DisaggError, ProtocolError
 from disagg_transfer.limits import BACKLOG_BYTES
 from disagg_transfer.service import Service
 from disagg_transfer.wire import local, unix
-from disagg_transfer.wire.common import Decoder, Message, Origin, PhaseObserver, Refused
+from disagg_transfer.wire.common import Decoder, Message, Observer, Origin, Refused
 from disagg_transfer.wire.keys import join_address, resolve, service_keys
 from disagg_transfer.wire.worker import Leave
 
@@ -58,7 +58,7 @@ class DaemonServer:
         role: RoleConfig,
         options: WorkerOptions,
         service: Service,
-        observer: PhaseObserver | None,
+        observer: Observer | None,
         core_type: type[DaemonCore],
     ) -> None:
         """Allocates and registers the pools. `run` must follow."""
@@ -107,7 +107,7 @@ class DaemonServer:
         role: RoleConfig,
         options: WorkerOptions,
         stack: contextlib.ExitStack,
-        observer: PhaseObserver | None,
+        observer: Observer | None,
         core_type: type[DaemonCore],
     ) -> None:
         name, layout = worker_name(role, options.name), Layout.of(config, role)
@@ -204,8 +204,7 @@ class DaemonServer:
         if outbox.to_links:
             self._send_to_links(outbox.to_links)
         if outbox.to_peers:
-            for address, message in outbox.to_peers:
-                self._network.send_to_peer(address, message)
+            self._network.send_to_peers(outbox.to_peers)
             outbox.to_peers.clear()
         while outbox.commands:
             command = outbox.commands.pop(0)

@@ -5,25 +5,36 @@ import math
 from collections import deque
 
 from disagg_transfer.basics import Clock
-from disagg_transfer.canary.seal import chained
 from disagg_transfer.config.graph import CLIENT
 from disagg_transfer.daemon.commands import ReplaceRunners
 from disagg_transfer.daemon.identity import Identity
 from disagg_transfer.daemon.jobs.batches import Batches
 from disagg_transfer.daemon.jobs.ranks import RANK_GRACE_S, Ranks
+from disagg_transfer.daemon.jobs.reading import Reading
 from disagg_transfer.daemon.jobs.reservations import Reservations
 from disagg_transfer.daemon.jobs.states import JobRecord
+from disagg_transfer.daemon.jobs.writing import Writing
 from disagg_transfer.daemon.memory.checks import Checks
 from disagg_transfer.daemon.memory.leases import Leases
 from disagg_transfer.daemon.memory.slots import drop, hold
 from disagg_transfer.daemon.outbox import Outbox
 from disagg_transfer.daemon.transfer.inbound import Arrival, Inbound
-from disagg_transfer.daemon.transfer.outputs import Outputs
+from disagg_transfer.daemon.transfer.outputs import Outputs, chain_of
 from disagg_transfer.errors import ProtocolError
 from disagg_transfer.logs import about
 from disagg_transfer.wire import local
-from disagg_transfer.wire.common import Failure, PhaseObserver, Seal, Timings
-from disagg_transfer.wire.worker import Abort, Arrived, Assign, Done, Emitted, Ended, Recall, Retry, Started
+from disagg_transfer.wire.common import Failure, Observer, Seal, Timings
+from disagg_transfer.wire.worker import (
+    Abort,
+    Arrived,
+    Assign,
+    Done,
+    Ended,
+    Recall,
+    Retry,
+    Started,
+    StreamEnded,
+)
 
 log = logging.getLogger(__name__)
 
@@ -38,18 +49,21 @@ class Jobs:
         ranks: Ranks,
         batches: Batches,
         reservations: Reservations,
+        reading: Reading,
+        writing: Writing,
         inbound: Inbound,
         outputs: Outputs,
         leases: Leases,
         checks: Checks,
         clock: Clock,
         outbox: Outbox,
-        observer: PhaseObserver | None,
+        observer: Observer | None,
     ) -> None:
         self._role, self._concurrency, self._maker = me.role, me.concurrency, me.index + 1
         self._last_maker, self._followers = len(me.config.roles), {CLIENT, *me.graph.followers[me.index]}
         self._ranks, self._batches, self._reservations, self._inbound = ranks, batches, reservations, inbound
         self._outputs, self._leases, self._checks = outputs, leases, checks
+        self._reading, self._writing = reading, writing
         self._clock, self._outbox, self._observer = clock, outbox, observer
         self.by_id: dict[int, JobRecord] = {}
         self.open = batches.open
@@ -68,7 +82,11 @@ class Jobs:
         for input in assign.inputs:
             arrival = Arrival(job, assign.token, input, request_id=assign.request_id, seal=input.payload.seal)
             job.arrivals.append(arrival)
+        if assign.stream:
+            self._reading.prepare(job)
         self._inbound.start(job.arrivals)
+        if not job.arrivals:
+            self._make_ready(job, "inline")
 
     def on_arrived(self, job: JobRecord, arrival: Arrival) -> None:
         if arrival.failure and job.state in _NOT_HANDED_OUT:
@@ -79,11 +97,17 @@ class Jobs:
                 if not each.ready:
                     return
                 path = each.path if each.slots else path
-            job.move("ready")
-            job.ready_at, self._batches.line[job] = self._clock.now, None
-            job.timings.path, job.timings.transfer_s = path, job.ready_at - job.assigned_at
-            if path != "inline":
-                self._outbox.tell_controller(Arrived(job.id, path))
+            self._make_ready(job, path)
+
+    def on_stream_ended(self, message: StreamEnded) -> None:
+        if job := self.by_id.get(message.job):
+            self._reading.on_ended(job, message)
+
+    def on_stream_cut(self, job: JobRecord, ended: Ended) -> None:
+        """The controller hears at once, since a handler may take any time to notice."""
+        if job.state == "open" and not job.doomed:
+            self._outbox.tell_controller(ended)
+            self._disown(job)
 
     def hand_out(self, jobs: list[JobRecord]) -> None:
         offers, links, self._take_due_at = [], self._ranks.by_link, math.inf
@@ -107,6 +131,8 @@ class Jobs:
                     assign.params,
                     assign.part,
                     assign.parts,
+                    assign.stream is not None,
+                    assign.events,
                 )
             )
             if len(self.open) < self._concurrency:
@@ -130,11 +156,6 @@ class Jobs:
         for job in reversed(list(self.by_id.values())):
             self._disown(job)
 
-    def on_emit(self, link: int, emit: local.Emit) -> None:
-        job = self.open.get(emit.job)
-        if job and job.cancelled_at is None and self._ranks.by_link[link].number == 0:
-            self._outbox.tell_controller(Emitted(emit.job, emit.value))
-
     def on_finish(self, link: int, finish: local.Finish) -> None:
         job, rank = self.open.get(finish.job), self._ranks.by_link[link].number
         if job is None or rank not in job.unended:
@@ -147,10 +168,8 @@ class Jobs:
                     hold(self._leases.written(link, output)) if output.data is None else []
                 )
             job.finish, timings = finish, job.timings
-            timings.load_s = finish.load_s
+            timings.load_s, timings.stalled_s = finish.load_s, finish.stalled_s
             timings.compute_s, timings.stage_s = finish.compute_s, finish.stage_s
-        if self._ranks.count > 1:
-            self._reservations.add_pieces(job, rank, b"")
         self._rank_ended(job, rank)
 
     def on_fail(self, link: int, fail: local.Fail) -> None:
@@ -184,10 +203,13 @@ class Jobs:
             )
         self.done_count += 1
         if self._observer:
-            self._observer(self._role.name, job.timings.by_phase())
+            self._observer.on_job(self._role.name, job.timings.by_phase())
         if log.isEnabledFor(logging.DEBUG):
             log.debug("done: %s", job.timings, extra=about(request_id))
-        self._end(job, Done(job.id, chunks, job.timings, job.finish.portions))
+        streamed = self._writing.summary(job) if job.id in self._writing.streams else None
+        self._end(
+            job, Done(job.id, chunks, job.timings, job.finish.portions, streamed, job.finish.only_yielded)
+        )
 
     def on_runner_left(self, link: int, how: str) -> None:
         """A rank that has done its share lets the others finish theirs."""
@@ -259,12 +281,21 @@ class Jobs:
         if self._clock.now > self._take_due_at + grace_s:
             self.lose_runners(f"a runner had not taken a job {grace_s:g} s past its deadline", blame=False)
 
+    def _make_ready(self, job: JobRecord, path: str) -> None:
+        job.move("ready")
+        job.ready_at, self._batches.line[job] = self._clock.now, None
+        job.timings.path, job.timings.transfer_s = path, job.ready_at - job.assigned_at
+        if path != "inline":
+            self._outbox.tell_controller(Arrived(job.id, path))
+
     def _open(self, job: JobRecord) -> None:
         job.move("open")
         self.open[job.id], job.timings.wait_s = job, self._clock.now - job.ready_at
         job.deadline = max(job.deadline, self._clock.now)  # one that expired in a row gets its grace too
         if job.cancelled_at is None:
             self._outbox.tell_controller(Started(job.id))
+            if job.inflow:
+                self._reading.start(job.inflow)
         else:
             job.cancelled_at = self._clock.now
 
@@ -287,10 +318,13 @@ class Jobs:
         elif job.state != "sealing":
             self._ranks.tell_all(local.Cancelled(job.id))
             self._reservations.deny(job)
+            self._reading.stop(job)
 
     def _rank_ended(self, job: JobRecord, rank: int) -> None:
         job.unended.remove(rank)
         if job.unended:
+            self._reservations.move_on(job, rank, math.inf)
+            self._reading.on_rank_ended(job)
             return
         self._close(job)
         if job.verdict:
@@ -316,10 +350,7 @@ class Jobs:
 
     def _seal(self, job: JobRecord, finish: local.Finish) -> None:
         job.move("sealing")
-        assign, previous, job.unsealed = job.assign, 0, len(finish.outputs)
-        for input in assign.inputs:
-            if input.payload.seal:
-                previous = chained(previous, input.payload.seal.digest)
+        assign, previous, job.unsealed = job.assign, chain_of(job.assign), len(finish.outputs)
         # To the client, an early result looks like the last role's.
         maker = self._last_maker if finish.portions and finish.portions[0].follower == CLIENT else self._maker
         for sequence, output in enumerate(finish.outputs):
@@ -330,8 +361,10 @@ class Jobs:
 
     def _close(self, job: JobRecord) -> None:
         del self.open[job.id]
-        if job.calls or job.piece_calls or job.waiter:
+        if job.calls or job.pieces or job.waiter:
             self._reservations.deny(job)
+        if job.inflow:
+            self._reading.close(job)
         for lease in job.leases:
             self._leases.mark_kept(lease)
 
@@ -348,4 +381,6 @@ class Jobs:
             self._inbound.close(arrival)
         for slots in job.output_slots:
             drop(slots)
-        job.arrivals = []
+        if job.id in self._writing.streams:
+            self._writing.end(job)
+        job.arrivals, job.inflow = [], None

@@ -52,9 +52,11 @@ class Ranks:
             return
         timeout_s = me.config.controller.request_timeout_s
         checksum = None if canary.mode == "off" else canary.checksum
-        to_links.append(
-            (link, Attached(self.count, me.role.device, checksum, timeout_s, me.graph.roles, me.index))
+        streams = me.credit_bytes, me.role.stream_window_bytes
+        attached = Attached(
+            self.count, me.role.device, checksum, timeout_s, me.graph.roles, me.index, *streams
         )
+        to_links.append((link, attached))
         if self.closed:
             to_links.append((link, Close()))
             return

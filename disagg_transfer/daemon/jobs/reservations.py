@@ -6,6 +6,7 @@ from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.config import RoleConfig
 from disagg_transfer.daemon.jobs.ranks import Ranks
 from disagg_transfer.daemon.jobs.states import JobRecord
+from disagg_transfer.daemon.jobs.stream_room import StreamRoom
 from disagg_transfer.daemon.memory.layout import joint_size
 from disagg_transfer.daemon.memory.leases import Leases
 from disagg_transfer.daemon.memory.pools import Pool
@@ -16,7 +17,7 @@ from disagg_transfer.wire.common import Failure
 from disagg_transfer.wire.local import Answer, Pieces, Reserve
 from disagg_transfer.wire.worker import Spill
 
-_OVER = Failure("cancelled", "the job is over")
+OVER = Failure("cancelled", "the job is over")
 
 
 class Reservation(Entity):
@@ -34,6 +35,7 @@ class Reservations:
         role: RoleConfig,
         open_jobs: dict[int, JobRecord],
         pool: Pool,
+        room: StreamRoom,
         ranks: Ranks,
         leases: Leases,
         clock: Clock,
@@ -42,7 +44,7 @@ class Reservations:
         # An output may need the room that `job.empty` takes, and then only overflow can save it.
         self._gives_empties = role.overflow_bytes >= role.send_pool_bytes and role.pool_device == "cpu"
         self._open_jobs, self._pool, self._ranks, self._leases = open_jobs, pool, ranks, leases
-        self._clock, self._outbox = clock, outbox
+        self._room, self._clock, self._outbox = room, clock, outbox
         self.waiting: dict[Reservation, Waiter] = {}
 
     def on_reserve(self, link: int, reserve: Reserve) -> None:
@@ -54,15 +56,9 @@ class Reservations:
             self.waiting[reservation] = Waiter(reserve.sizes[0], reservation)
             self._pool.reserve(self.waiting[reservation])
         elif job is None or job.doomed:
-            self._hand_out({link: reserve.call}, _OVER)
+            self._hand_out({link: reserve.call}, OVER)
         elif reserve.wait:
-            job.calls[link] = reserve.call
-            if self._ranks.by_link[link].number == 0:
-                job.output_sizes = reserve.sizes
-            writers = sum(map(bool, job.pieces.values())) if reserve.all_ranks else 1
-            if job.output_sizes and len(job.calls) >= writers and job.waiter is None:
-                job.waiter = Waiter(joint_size(job.output_sizes), job)
-                self._pool.reserve(job.waiter)
+            self._join(job, link, reserve)
         elif self._gives_empties:
             reservation = Reservation(link, reserve.call, job)
             self.waiting[reservation] = Waiter(reserve.sizes[0], reservation)
@@ -71,9 +67,13 @@ class Reservations:
             self._hand_out({link: reserve.call}, None)
 
     def on_output_reserved(self, job: JobRecord, waiter: Waiter) -> None:
-        if job.waiter is waiter:
+        if job.waiter is waiter and job.asked:
             calls, job.calls, job.waiter = job.calls, {}, None
-            job.leases += self._hand_out(calls, waiter.result, job.output_sizes)
+            leases = self._hand_out(calls, waiter.result, job.asked.sizes)
+            if not job.asked.chunk:
+                job.leases += leases
+            elif leases and job.asked.all_ranks:
+                job.sharing[leases[0]] = set(calls)
 
     def on_reserved(self, reservation: Reservation, waiter: Waiter) -> None:
         if self.waiting.pop(reservation, None):
@@ -86,41 +86,65 @@ class Reservations:
             self._pool.spill(job.waiter)
 
     def refused_bytes(self, job: JobRecord) -> int:
-        size = joint_size(job.output_sizes or [0])
+        size = joint_size(job.asked.sizes) if job.asked else 0
         return size if size > self._pool.largest_bytes else 0
 
     def on_pieces(self, link: int, message: Pieces) -> None:
         job = self._open_jobs.get(message.job)
         if job is None or job.doomed:
-            self._hand_out({link: message.call}, _OVER)
+            self._hand_out({link: message.call}, OVER)
         else:
-            job.piece_calls[link] = message.call
-            self.add_pieces(job, self._ranks.by_link[link].number, message.pieces)
+            rank = self._ranks.by_link[link].number
+            job.pieces[rank] = link, message
+            self.move_on(job, rank, 0 if message.chunk else math.inf)
 
-    def add_pieces(self, job: JobRecord, rank: int, pieces: bytes) -> None:
-        """A rank that finishes without any counts as having none."""
-        job.pieces.setdefault(rank, pieces)
-        if len(job.pieces) == self._ranks.count:
-            by_rank, calls, job.piece_calls = (
-                [job.pieces[rank] for rank in sorted(job.pieces)],
-                job.piece_calls,
-                {},
-            )
-            self._outbox.to_links += [(link, Answer(call, pieces=by_rank)) for link, call in calls.items()]
+    def move_on(self, job: JobRecord, rank: int, chunks: float) -> None:
+        """Joins the pieces that are furthest behind, once each rank has either given its own or gone past."""
+        job.passed[rank] = job.passed.get(rank, 0) + chunks
+        places = [job.passed.get(each, 0) for each in range(self._ranks.count)]
+        place = min((places[each] for each in job.pieces), default=-1)
+        behind = [each for each, own in enumerate(places) if own <= place]
+        # A rank that has finished has no pieces.
+        if not behind or any(each not in job.pieces and each in job.unended for each in behind):
+            return
+        given = {each: job.pieces.pop(each) for each in behind if each in job.pieces}
+        by_rank = [given[each][1].pieces if each in given else b"" for each in range(len(places))]
+        job.writers = len(given)
+        self._outbox.to_links += [(link, Answer(own.call, pieces=by_rank)) for link, own in given.values()]
+        self.move_on(job, rank, 0)
 
     def deny(self, job: JobRecord) -> None:
         """Wakes whichever ranks wait on behalf of a job that will have no output."""
-        waiter, job.waiter = job.waiter, None
-        calls, job.calls, job.piece_calls = job.calls | job.piece_calls, {}, {}
-        self._hand_out(calls, _OVER)
-        if waiter:
-            self._pool.cancel(waiter)
+        calls, job.pieces = {link: own.call for link, own in job.pieces.values()}, {}
+        self._hand_out(calls, OVER)
+        self._withdraw(job)
 
     def expire(self) -> None:
         for each in list(self.waiting):
             if each.deadline <= self._clock.now or each.link not in self._ranks.by_link:
                 self._hand_out({each.link: each.call}, Failure("overloaded", "send_pool had no room in time"))
                 self._pool.cancel(self.waiting.pop(each))
+
+    def _join(self, job: JobRecord, link: int, reserve: Reserve) -> None:
+        if link in job.calls:  # its earlier call was interrupted
+            self._withdraw(job)
+        job.calls[link], asked = reserve.call, None
+        if self._ranks.by_link[link].number == 0:
+            job.asked = reserve
+        if any(self._ranks.by_link[each].number == 0 for each in job.calls if each in self._ranks.by_link):
+            asked = job.asked
+        if asked and len(job.calls) >= (job.writers if asked.all_ranks else 1) and job.waiter is None:
+            job.waiter = Waiter(joint_size(asked.sizes), job)
+            if asked.chunk:
+                self._room.reserve(job.assign, job.waiter, asked.chunk == "slot", asked.timeout_s)
+            else:
+                self._pool.reserve(job.waiter)
+
+    def _withdraw(self, job: JobRecord) -> None:
+        calls, waiter, job.calls, job.waiter = job.calls, job.waiter, {}, None
+        self._hand_out(calls, OVER)
+        if waiter:
+            self._pool.cancel(waiter)
 
     def _hand_out(
         self, calls: dict[int, int], slot: Slot | Failure | None, sizes: list[int] | None = None

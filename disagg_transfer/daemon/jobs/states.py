@@ -5,8 +5,10 @@ from typing import Literal
 from disagg_transfer.basics import Entity
 from disagg_transfer.daemon.memory.slots import Slot, Waiter
 from disagg_transfer.daemon.transfer.inbound import Arrival
+from disagg_transfer.daemon.transfer.inflows import Inflow
+from disagg_transfer.daemon.transfer.streams import Piece
 from disagg_transfer.wire.common import Failure, Seal, Timings
-from disagg_transfer.wire.local import Finish
+from disagg_transfer.wire.local import Finish, Pieces, Reserve
 from disagg_transfer.wire.worker import Assign, Retry
 
 JobState = Literal["arriving", "ready", "in_row", "open", "sealing", "over"]
@@ -42,16 +44,26 @@ class JobRecord(Entity):
     output_slots: list[list[Slot]] = []  # by chunk, as is the next
     seals: list[Seal] = []
     unsealed: int = 0
-    # While the ranks agree on their Shards and the slot for them:
-    pieces: dict[int, bytes] = {}  # by rank
-    piece_calls: dict[int, int] = {}  # by link: waiting for the others' pieces
+    inflow: Inflow | None = None  # the stream that it reads
+    # While the ranks agree on their Shards, and on the slot for its output or its next chunk:
+    passed: dict[
+        int, float
+    ] = {}  # by rank: how many chunks it has written, or infinity once it is at its output
+    pieces: dict[int, tuple[int, Pieces]] = {}  # by rank, with its link: waiting for the others' pieces
+    writers: int = 1  # ranks that had any
     calls: dict[int, int] = {}  # by link: waiting for the slot
-    output_sizes: list[int] = []
+    asked: Reserve | None = None  # rank 0's latest
     waiter: Waiter | None = None
+    sharing: dict[int, set[int]] = {}  # by lease: the links that have yet to write their share of a chunk
+    unsealed_pieces: dict[int, Piece] = {}  # by that lease
 
     @property
     def doomed(self) -> bool:
         return self.cancelled_at is not None or self.verdict is not None
+
+    @property
+    def lacks_room_for_inputs(self) -> bool:
+        return any(arrival.group and arrival.group.waiter for arrival in self.arrivals)
 
     def move(self, state: JobState) -> None:
         if state not in MOVES[self.state]:

@@ -9,6 +9,7 @@ class Chunk(Payload):
     ticket: bytes  # secret: knowing it is the right to have the chunk
     in_doubt: bool = False  # it is not sent again before a check has ended
     dropped: bool = False
+    piece: object = None  # of a stream, whose chunks the controller does not know
 
 
 class Chunks:
@@ -29,8 +30,9 @@ class Chunks:
             drop(chunk.slots)
 
     def lose(self, ticket: bytes) -> None:
-        """Removes one that the controller counts as a copy."""
-        self._outbox.tell_controller(Checked(ticket, intact=False))
+        """Removes one that the controller may count as a copy."""
+        if not (ticket in self.by_ticket and self.by_ticket[ticket].piece):
+            self._outbox.tell_controller(Checked(ticket, intact=False))
         self.remove(ticket)
 
     def clear(self) -> None:

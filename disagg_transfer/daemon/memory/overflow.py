@@ -51,16 +51,19 @@ class Overflow:
         return self.budget_bytes - self.used_bytes
 
     def reserve(self, waiter: Waiter, setting: str, pool_bytes: int) -> None:
-        if pool_bytes and setting not in self._warned:
-            self._warned.add(setting)
-            log.warning(
-                "a payload of %s found no room in %s (%s), so it goes through a temporary segment, which is "
-                "slower; raise %s of role %s",
-                *(format_size(waiter.size), setting, format_size(pool_bytes), setting, self._role),
-            )
+        self._warn(waiter, setting, pool_bytes)
         line = self.outputs_waiting if setting == "send_pool" else self._inputs_waiting
         line[waiter] = None
         self.serve()
+
+    def reserve_now(self, waiter: Waiter, setting: str, pool_bytes: int) -> bool:
+        if waiter.size > self.free_bytes:
+            if waiter.size <= self.budget_bytes:
+                self._cache.evict(temporary=True)
+            return False
+        self._warn(waiter, setting, pool_bytes)
+        self._open(waiter, setting != "send_pool")
+        return True
 
     def cancel(self, waiter: Waiter) -> None:
         self.outputs_waiting.pop(waiter, None)
@@ -97,6 +100,15 @@ class Overflow:
     def on_closed(self, slot: Slot, _: None) -> None:
         self.used_bytes -= slot.size
         self.serve()
+
+    def _warn(self, waiter: Waiter, setting: str, pool_bytes: int) -> None:
+        if pool_bytes and setting not in self._warned:
+            self._warned.add(setting)
+            log.warning(
+                "a payload of %s found no room in %s (%s), so it goes through a temporary segment, which is "
+                "slower; raise %s of role %s",
+                *(format_size(waiter.size), setting, format_size(pool_bytes), setting, self._role),
+            )
 
     def _crowded_out(self, size: int, input_bytes: int) -> Failure:
         return Failure(

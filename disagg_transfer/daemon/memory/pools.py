@@ -77,7 +77,15 @@ class Pool:
 
     def reserve_now(self, size: int) -> Slot | None:
         """A slot if nobody is waiting and there is room."""
-        return None if self.line or footprint(size) > self.allocator.size else self._allocate(size)
+        return None if self.line else self.take(size)
+
+    def take(self, size: int) -> Slot | None:
+        """The same, past those who wait. A running job's chunk must not queue behind what needs its end."""
+        return None if footprint(size) > self.allocator.size else self._allocate(size)
+
+    def overflow_now(self, waiter: Waiter) -> bool:
+        """Whether overflow has room at once. Then the waiter will be served."""
+        return self._overflow.reserve_now(waiter, self._setting, self.size)
 
     def reserve_zeros(self, waiter: Waiter) -> None:
         """As `reserve_now`, for a slot that may be handed on unwritten. It waits only for clearing."""
@@ -94,14 +102,16 @@ class Pool:
         """Divides a slot of their `joint_size`. Taking several one by one could deadlock."""
         if len(sizes) == 1:
             return [whole]
-        whole.holds += len(sizes) - 1
         offsets = accumulate(map(footprint, sizes), initial=whole.offset)
-        return [
-            self._checks.guard(
-                Slot(whole.segment, offset, size, self._rejoin, temporary=whole.temporary, whole=whole)
-            )
-            for size, offset in zip(sizes, offsets, strict=False)
-        ]
+        slots = [self.cut_off(whole, offset, size) for size, offset in zip(sizes, offsets, strict=False)]
+        drop([whole])
+        return slots
+
+    def cut_off(self, whole: Slot, offset: int, size: int) -> Slot:
+        whole.holds += 1
+        return self._checks.guard(
+            Slot(whole.segment, offset, size, self._rejoin, temporary=whole.temporary, whole=whole)
+        )
 
     def may_spill(self, waiter: Waiter | None) -> bool:
         return waiter in self.line and waiter is not None and waiter.size <= self._overflow.free_bytes

@@ -10,7 +10,7 @@ from disagg_transfer.daemon.memory.checks import Checks
 from disagg_transfer.daemon.memory.layout import joint_size
 from disagg_transfer.daemon.memory.pools import Pool
 from disagg_transfer.daemon.memory.segments import Segments
-from disagg_transfer.daemon.memory.slots import Payload, Slot, Waiter, drop, hold
+from disagg_transfer.daemon.memory.slots import Payload, Slot, Waiter, drop, hold, serve
 from disagg_transfer.daemon.outbox import Event, Outbox
 from disagg_transfer.daemon.transfer.advance_grants import AdvanceGrants
 from disagg_transfer.daemon.transfer.borrowing import Borrowing
@@ -48,6 +48,8 @@ class Arrival(Payload):
     download: "Download[Arrival] | None" = None
     granted_at: float = 0.0
     retried: bool = False
+    streamed: bool = False  # its job runs already, so it does not queue for the pool behind others' inputs
+    urgent: bool = False  # and that job waits for it, so it may take overflow
 
 
 class Group(Entity):
@@ -84,6 +86,7 @@ class Inbound:
         self._downloads = Downloads[Arrival](outbox.tell_controller)
         self.under_way: dict[Arrival, None] = {}
         self.waiting: dict[Arrival, None] = {}  # checked, in a slot, and not yet handed to a runner
+        self.unplaced: dict[Group, None] = {}  # of streams' chunks
         self._line: dict[Arrival, None] = {}  # in a slot, and waiting for a turn
         self._paused: dict[
             Arrival, tuple[float, Failure | None]
@@ -143,6 +146,7 @@ class Inbound:
             self._downloads.cancel(arrival.download)
         if group := arrival.group:  # without one, the others are no use
             waiter, group.waiter, group.unplaced = group.waiter, None, {}
+            self.unplaced.pop(group, None)
             if waiter:
                 self._pool.cancel(waiter)
         arrival.grant = arrival.download = arrival.group = None
@@ -160,6 +164,21 @@ class Inbound:
                 else:
                     arrival.group = Group({arrival: None})
                     self._reserve(arrival.group)
+
+    def place_streamed(self) -> None:
+        """Call after every event. What is fetched ahead takes no room that an earlier chunk lacks."""
+        is_full = False
+        for group in sorted(self.unplaced, key=lambda group: not next(iter(group.unplaced)).urgent):
+            waiter, (arrival,) = group.waiter, group.unplaced
+            assert waiter
+            if is_full and not arrival.urgent:
+                return
+            if slot := self._pool.take(waiter.size):
+                serve(waiter, slot, self._outbox)
+            elif not (arrival.urgent and self._pool.overflow_now(waiter)):
+                is_full = True
+                continue
+            del self.unplaced[group]
 
     def on_reserved(self, group: Group, waiter: Waiter) -> None:
         if group.waiter is not waiter:
@@ -266,7 +285,10 @@ class Inbound:
     def _reserve(self, group: Group) -> None:
         if group.unplaced and not group.asking:
             group.waiter = Waiter(joint_size(_sizes(group)), group)
-            self._pool.reserve(group.waiter)
+            if next(iter(group.unplaced)).streamed:
+                self.unplaced[group] = None
+            else:
+                self._pool.reserve(group.waiter)
 
     def _end_turn(self, arrival: Arrival) -> None:
         self.under_way.pop(arrival, None)

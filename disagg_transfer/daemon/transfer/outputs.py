@@ -4,7 +4,7 @@ import random
 
 from disagg_transfer.basics import Clock
 from disagg_transfer.canary.checksums import inline_checksum
-from disagg_transfer.canary.seal import signed
+from disagg_transfer.canary.seal import chained, signed
 from disagg_transfer.daemon.memory.checks import Checks
 from disagg_transfer.daemon.memory.chunks import Chunk, Chunks
 from disagg_transfer.daemon.memory.layout import SAMPLE_BYTES
@@ -13,10 +13,19 @@ from disagg_transfer.daemon.memory.segments import Segments
 from disagg_transfer.daemon.memory.slots import Slot, hold, total_size
 from disagg_transfer.daemon.outbox import Event, Outbox
 from disagg_transfer.wire.common import Fetch, Fetched, Parcel, Seal, Violation
-from disagg_transfer.wire.worker import Checked, Delivered, Keep
+from disagg_transfer.wire.worker import Assign, Checked, Delivered, Keep
 
 PAYLOAD_MISSING = "it no longer has the payload"
 PROBE_TOKEN = b"probe"
+
+
+def chain_of(assign: Assign) -> int:
+    """What the seals of all that a job makes are chained to."""
+    previous = assign.stream.digest if assign.stream else 0
+    for input in assign.inputs:
+        if input.payload.seal:
+            previous = chained(previous, input.payload.seal.digest)
+    return previous
 
 
 class Outputs:
@@ -55,8 +64,12 @@ class Outputs:
             if not message.shared and any(slot.temporary for slot in chunk.slots):
                 self._chunks.lose(chunk.ticket)
             else:
-                self._chunks.cached[chunk.ticket] = chunk
-                self._pool.serve()
+                self.cache(chunk.ticket)
+
+    def cache(self, ticket: bytes) -> None:
+        if chunk := self._chunks.by_ticket.get(ticket):
+            self._chunks.cached[ticket] = chunk
+            self._pool.serve()
 
     def on_keep(self, message: Keep) -> None:
         self._chunks.cached.pop(message.ticket, None)

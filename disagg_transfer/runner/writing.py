@@ -1,0 +1,147 @@
+"""Puts what one job hands on where its daemon can send it from: its output, and its stream's chunks."""
+
+import threading
+from time import perf_counter
+from typing import Any
+
+import msgspec
+
+from disagg_transfer.errors import ConfigError, Overloaded, PayloadError, RequestCancelled, Unreachable
+from disagg_transfer.limits import INLINE_BYTES, STREAMED_OVERHEAD_BYTES
+from disagg_transfer.payload import Packer, pack_value
+from disagg_transfer.runner import staging
+from disagg_transfer.runner.connection import Connection
+from disagg_transfer.runner.mappings import Leased
+from disagg_transfer.runner.slot_view import SlotView
+from disagg_transfer.wire import local
+
+_decode_pieces = msgspec.msgpack.Decoder(dict[str, bytes]).decode
+
+
+class Writer:
+    no_room: str | None = None  # why the daemon refused a payload: not the handler's fault
+    spoiled = False  # the other ranks cannot be asked a second time, and this one's share is unwritten
+    chunks = streamed_bytes = 0
+    stalled_s = 0.0
+
+    def __init__(self, connection: Connection, job: int) -> None:
+        self._connection, self._job = connection, job
+        self.lock = threading.Lock()  # the daemon finds a job one slot at a time
+
+    def stage(
+        self, payloads: dict[str, Any], empties: list[tuple[Leased, SlotView]], room: int, slots: list[Leased]
+    ) -> list[local.Output]:
+        """Up to `room` bytes go inline. It adds the slots that it writes to `slots`."""
+        connection, adoptable, ranges = self._connection, [], []
+        if empties and len(payloads) == 1:  # one payload could spoil another's
+            for slot, view in empties:
+                if view.writes_through:
+                    adoptable.append(slot)
+                    ranges.append((view.address, len(view.data)))
+        packers = {}
+        for name in payloads:
+            packers[name] = Packer(payloads[name], empties=ranges, shards_only=connection.rank > 0, root=name)
+        if connection.settings.ranks > 1 and any(packer.pieces for packer in packers.values()):
+            return self._stage_with_other_ranks(packers, self._job, slots)
+        checksum, stamp, outputs, large = connection.settings.checksum, self._job, [], []
+        for packer in packers.values() if connection.rank == 0 else ():
+            if (size := packer.lay_out()) <= room and not packer.adopted:
+                outputs.append(staging.inline_output(packer, stamp, checksum))
+                room -= size
+            else:
+                large.append((stamp, packer, size))
+            stamp += 1
+        if large:
+            slots += [adoptable[index] for _, packer, _ in large for index in packer.adopted]
+            slots += self._reserve([size for _, _, size in large])
+            for place, (stamp, packer, _) in enumerate(large):
+                outputs.insert(stamp - self._job, staging.slot_output(packer, stamp, checksum, slots, place))
+        return outputs
+
+    def stream(self, chunk: Any, timeout_s: float | None) -> None:
+        connection, slots = self._connection, list[Leased]()
+        if connection.graph.readers[connection.settings.role]:
+            connection.outlet.send(self._stage_chunk(chunk, timeout_s, slots))
+        elif connection.graph.followers[connection.settings.role]:
+            raise ConfigError(
+                f'no role streams from {connection.role}; set stream_from = "{connection.role}" on the '
+                "follower that is to read its chunks, or call `job.emit` to reach the client"
+            )
+        elif connection.rank == 0:
+            value = pack_value(chunk, "the chunk", whole=connection.settings.ranks > 1)
+            self._take_credit(len(value), timeout_s)
+            connection.outlet.send(local.Emit(self._job, value, streamed=True))
+        self.chunks += 1
+
+    def _stage_chunk(self, chunk: Any, timeout_s: float | None, slots: list[Leased]) -> local.Write:
+        connection, stamp = self._connection, self._job ^ (self.chunks + 1) << 32
+        packer, checksum = (
+            Packer(chunk, shards_only=connection.rank > 0, root="chunk"),
+            connection.settings.checksum,
+        )
+        if connection.settings.ranks > 1 and packer.pieces:
+            outputs = self._stage_with_other_ranks(
+                {"chunk": packer}, stamp, slots, chunk="slot", timeout_s=timeout_s
+            )
+            return local.Write(self._job, next(iter(outputs), None), slots[0].lease.id)
+        if connection.rank > 0:
+            return local.Write(self._job)
+        if (size := packer.lay_out()) <= INLINE_BYTES:
+            output = staging.inline_output(packer, stamp, checksum)
+            self._take_credit(size, timeout_s)
+        else:
+            slots += self._reserve([size], chunk="slot", timeout_s=timeout_s)
+            output = staging.slot_output(packer, stamp, checksum, slots)
+            self.streamed_bytes += size + STREAMED_OVERHEAD_BYTES
+        return local.Write(self._job, output)
+
+    def _take_credit(self, size: int, timeout_s: float | None) -> None:
+        flow, total = (
+            self._connection.flow_of(self._job),
+            self.streamed_bytes + size + STREAMED_OVERHEAD_BYTES,
+        )
+        if total > flow.credit_bytes:
+            self._connection.catch_up()
+        if total > flow.credit_bytes:
+            self._reserve([size], chunk="inline", timeout_s=timeout_s)
+        self.streamed_bytes = total
+
+    def _reserve(self, sizes: list[int], **options: Any) -> list[Leased]:
+        began = perf_counter()
+        try:
+            _, slot = self._connection.call(lambda call: local.Reserve(call, sizes, self._job, **options))
+        except (PayloadError, Overloaded) as refusal:
+            self.no_room = str(refusal)
+            raise
+        finally:
+            self.stalled_s += perf_counter() - began if "chunk" in options else 0.0
+        return [slot] if slot else []
+
+    def _stage_with_other_ranks(
+        self, packers: dict[str, Packer], stamp: int, slots: list[Leased], **options: Any
+    ) -> list[local.Output]:
+        rank, is_chunk = self._connection.rank, "chunk" in options
+        own = msgspec.msgpack.encode({name: packer.pieces for name, packer in packers.items()})
+        try:
+            answer, _ = self._connection.call(lambda call: local.Pieces(call, self._job, own, is_chunk))
+            by_rank = [_decode_pieces(pieces) if pieces else {} for pieces in answer.pieces]
+            for other, pieces in enumerate(by_rank):
+                if name := next((name for name in pieces if pieces[name] and not by_rank[0].get(name)), None):
+                    raise PayloadError(f"{name}: rank {other} returned Shards, and rank 0 did not")
+            written = {place: name for place, name in enumerate(by_rank[0]) if name in packers}
+            sizes = [
+                packers[name].lay_out([pieces.get(name, b"") for pieces in by_rank], rank)
+                for name in written.values()
+            ]
+            slots += self._reserve(sizes, all_ranks=True, **options)
+            outputs = [
+                staging.slot_output(packers[name], stamp + place, None, slots, place)
+                for place, name in written.items()
+            ]
+        except (RequestCancelled, Unreachable):
+            raise
+        except BaseException as error:
+            self.spoiled = not (is_chunk and isinstance(error, Overloaded))  # which every rank gets
+            raise
+        self.streamed_bytes += (sizes[0] + STREAMED_OVERHEAD_BYTES) * is_chunk if sizes else 0
+        return outputs if rank == 0 else []
