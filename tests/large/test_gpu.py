@@ -37,7 +37,7 @@ def on_routes(*names):
     )
 
 
-def start(cluster, route, *handlers, **settings):
+def start(cluster, route, *handlers, reader=(), **settings):
     """Roles a and b, with every rank on the first GPU. Returns the path between them."""
     path, *pools = ROUTES[route]
     roles = [
@@ -45,6 +45,7 @@ def start(cluster, route, *handlers, **settings):
         | settings
         for name, handler, pool in zip("ab", handlers, pools, strict=True)
     ]
+    roles[1].update(reader)
     cluster.configure(*roles, transfer={"same_host": route != "tcp"}).start_controller()
     for name in "ab":
         cluster.start_worker(name, f"{name}-0", "--gpus", ",".join("0" * settings.get("ranks", 1)))
@@ -147,6 +148,31 @@ def test_a_released_slot_is_reused_only_after_its_copies(cluster, route):
         assert [page.unique().tolist() for page in cache] == [[1], [2]]
         for job in jobs:
             job.finish({})
+    assert_clean(cluster)
+
+
+@pytest.mark.gpu
+@on_routes("same_host", "tcp", "gpu_pools")
+def test_chunks_follow_the_caller_s_stream_and_wait_for_no_other(cluster, route):
+    start(cluster, route, None, None, reader={"stream_from": "a"})
+    sizes = (100, MIB, 9 * MIB, 20 * MIB, MIB)
+    with attached(cluster, "a-0") as (a,), attached(cluster, "b-0") as (b,):
+        request, writer = start_job(cluster, a)
+        for size in sizes[:-1]:
+            writer.stream({"x": (x := late(torch.from_numpy(noise(size)).cuda()))})
+            x.zero_()
+        x = torch.from_numpy(noise(sizes[-1])).cuda()
+        with torch.cuda.stream(other := torch.cuda.Stream()):
+            keep_the_stream_busy(cycles=10_000_000_000)
+        writer.stream({"x": x})
+        assert not other.query()
+        writer.finish({})
+        reader = take_one(b)
+        for size, chunk in zip(sizes, reader.chunks(), strict=True):
+            assert chunk["x"].is_cuda and torch.equal(chunk["x"].cpu(), torch.from_numpy(noise(size)))
+        del chunk
+        reader.finish({})
+        request.result()
     assert_clean(cluster)
 
 
