@@ -183,10 +183,11 @@ class Connection:
                 threading.Thread(target=self._read_for_watchers, name="chunks", daemon=True).start()
 
     def _read_for_watchers(self) -> None:
-        with self._changed:
-            self.wait(lambda: self._call_watchers(list(self._watches)))
-            self._call_watchers(list(self._watches))
-            self._watching = False
+        def none_is_left() -> bool:
+            self._watching = not self._call_watchers(list(self._watches))
+            return not self._watching
+
+        self.wait(none_is_left)
 
     def _call_watchers(self, watchers: list[Callable[[], object]]) -> bool:
         """True if none is left."""
