@@ -58,7 +58,8 @@ def test_three_roles_run_at_once_and_submit_prints_events_as_they_come(chain):
 
 class TestTheLastRole:
     @pytest.fixture(scope="class")
-    def cluster(self, tmp_path_factory):
+    @classmethod
+    def cluster(cls, tmp_path_factory):
         cluster = Cluster(tmp_path_factory.mktemp("last")).start(role("a", handler("generate")))
         yield cluster
         cluster.stop()

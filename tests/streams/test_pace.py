@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from disagg_transfer import Overloaded, RequestFailed
+from disagg_transfer import Overloaded, RequestCancelled, RequestFailed
 from tests.cli.commands import run
 from tests.runner.helpers import KIB, MIB, in_background, noise
 from tests.streams.conftest import PAIR
@@ -47,10 +47,10 @@ def test_the_window_binds_only_once_the_reader_has_started(pair, size):
 
 def test_top_names_a_slow_reader(pair):
     request = pair.client.submit({})
-    (writer := pair.take("a")).stream({"data": bytes(MIB)})
+    (writer := pair.take("a")).stream({"data": bytes(700 * KIB)})
     reader = pair.take("b")
     wait_until(lambda: pair.cluster.worker("b-0")["receive_used_bytes"])
-    waiting = in_background(writer.stream, {"data": bytes(MIB)})
+    waiting = in_background(writer.stream, {"data": bytes(700 * KIB)})
     shown = run("top", "-c", pair.cluster.config_file, "-n1", "--interval=1").out
     assert "bottleneck: b; it reads more slowly than a streams" in shown and "a second for b" in shown
     reader.finish({})
@@ -150,6 +150,8 @@ def test_a_chunk_that_no_reader_could_hold_fails_its_request_in_words(graph):
     request = graph.client.submit({})
     (writer := graph.take("a")).stream({"data": noise(2 * MIB)})
     reader = graph.take("b")
+    with pytest.raises(RequestCancelled):
+        next(reader.chunks())
     with pytest.raises(RequestFailed, match="does not fit worker b-0, whose receive_pool is 1 MiB"):
         request.result(PATIENCE_S)
     wait_until(lambda: writer.cancelled and reader.cancelled)

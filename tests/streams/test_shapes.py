@@ -59,7 +59,7 @@ def test_a_stream_fans_out_and_its_writer_is_cancelled_once_no_reader_needs_it(g
     wait_until(lambda: writer.cancelled)
     (join := graph.take("d")).finish(join.inputs)
     assert request.result() == {"b": 1, "c": 1}
-    assert ("same_host" if same_host else "tcp") in graph.cluster.worker("b-0")["received_bytes"]
+    wait_until(lambda: ("same_host" if same_host else "tcp") in graph.cluster.worker("b-0")["received_bytes"])
     writer.finish({})
     graph.ends_clean()
 
