@@ -11,6 +11,7 @@ test: lint
 	$(BIN)/pytest -n 2 --dist worksteal -m "not deployment and not slow"
 
 test-slow: development
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt --requirement examples/voice/requirements.txt
 	$(BIN)/pytest -m slow
 
 test-deployment: development

@@ -84,6 +84,7 @@ class Traffic:
                 name: size + choose.randrange(size // 8 + 1) for name, size in zip(ROLES, sizes, strict=True)
             },
             "shape": choose.choice(SHAPES),
+            "chunks": choose.randint(1, 5),
             "scribble": choose.random() < 0.3,
             "use_empty": choose.random() < 0.3,
             "sleep_s": {name: choose.choice((0.0, 0.0, 0.02)) for name in ROLES},

@@ -39,6 +39,7 @@ class Faults:
                     name,
                     f"benchmarks.soak_roles:{name}",
                     after=after,
+                    stream_from="c" if name == "d" else None,
                     send_pool="48MiB",
                     receive_pool="48MiB",
                 )

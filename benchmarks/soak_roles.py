@@ -1,6 +1,7 @@
 """The soak's diamond: a feeds b and c, which join in d. Each role checks every byte that it is given.
 
-Each run of a draws a new number, on which all later bytes depend, so two runs cannot mix unseen.
+Each run of a draws a new number, on which all later bytes depend, so two runs cannot mix unseen. If d is
+set to stream from c, the parameter "chunks" says how many c writes.
 """
 
 import random
@@ -30,6 +31,11 @@ def is_right(request_id: str, params: Mapping[str, Any], payload: Mapping[str, A
 
 def _size(params: Mapping[str, Any], name: str) -> int:
     return int(params["sizes"][name[0]]) // (PARTS if name[-1].isdigit() else 1)
+
+
+def _chunk_name(number: int) -> str:
+    """Its first letter picks a size, so small and large ones mix."""
+    return f"{'abcd'[number % 4]}: chunk {number} of c"
 
 
 def _made(job: Job, run: int, name: str) -> dict[str, Any]:
@@ -67,13 +73,19 @@ def b(job: Job) -> Any:
 
 def c(job: Job) -> Any:
     run = _read(job, job.inputs, "a")
+    for number in range(job.params["chunks"]):
+        job.stream(_made(job, run, _chunk_name(number)))
     return (
         Route({"@client": _made(job, run, "d")}) if job.params["shape"] == "early" else _made(job, run, "c")
     )
 
 
 def d(job: Job) -> Any:
-    runs, shape = {_read(job, job.sources["c"], "c")}, job.params["shape"]
+    runs, shape, count = set(), job.params["shape"], job.params["chunks"]
+    if count:
+        for number, chunk in zip(range(count), job.chunks(), strict=True):
+            runs.add(_read(job, chunk, _chunk_name(number)))
+    runs.add(_read(job, job.sources["c"], "c"))
     if shape == "spread":
         runs |= {_read(job, job.sources["b"][part], f"b{part}") for part in range(PARTS)}
     elif shape != "skipped":

@@ -20,6 +20,25 @@ _ENVIRONMENT = {
 }
 
 
+def start_ray(store_bytes: int) -> Any:
+    os.environ.update(_ENVIRONMENT)  # read at import
+    import ray
+
+    shared = os.statvfs("/dev/shm")
+    if shared.f_bavail * shared.f_frsize < store_bytes:
+        raise OSError(f"/dev/shm has under {store_bytes >> 20} MiB free, so Ray would be timed on disk")
+    ray.init(
+        "local",
+        num_cpus=3,
+        object_store_memory=store_bytes,
+        include_dashboard=False,
+        log_to_driver=False,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=tempfile.gettempdir(),
+    )
+    return ray
+
+
 class _Role:
     def __init__(self) -> None:
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
@@ -36,22 +55,7 @@ class _Role:
 
 class RayActors(Contender):
     def __init__(self, largest_bytes: int) -> None:
-        os.environ.update(_ENVIRONMENT)  # read at import
-        import ray
-
-        self._ray, store_bytes = ray, max(GIB, 6 * largest_bytes)
-        shared = os.statvfs("/dev/shm")
-        if shared.f_bavail * shared.f_frsize < store_bytes:
-            raise OSError(f"/dev/shm has under {store_bytes >> 20} MiB free, so Ray would be timed on disk")
-        ray.init(
-            "local",
-            num_cpus=3,
-            object_store_memory=store_bytes,
-            include_dashboard=False,
-            log_to_driver=False,
-            _node_ip_address="127.0.0.1",
-            _temp_dir=tempfile.gettempdir(),
-        )
+        self._ray = ray = start_ray(max(GIB, 6 * largest_bytes))
         self._actors: list[Any] = [ray.remote(num_cpus=1)(_Role).remote() for _ in range(3)]
 
     def submit(self, number: int, size: int) -> Any:
