@@ -105,7 +105,10 @@ def _report(what: str, peer: str, rounds: list[tuple[float, float]]) -> None:
 def small_chunks(cluster: Cluster) -> None:
     ray = start_ray(GIB)
     writer, reader = (ray.remote(num_cpus=1)(_RayActor).remote() for _ in range(2))
-    for what, plan, figure in (("1 KiB chunks a second", FLOOD, _rate), ("a lone chunk, µs", LONE, _delay_us)):
+    for what, plan, figure in (
+        ("1 KiB chunks a second", FLOOD, _rate),
+        ("a lone chunk, µs", LONE, _delay_us),
+    ):
         rounds = [
             (
                 figure(ray.get(reader.read.remote(writer, plan))),

@@ -10,15 +10,17 @@ import torch
 from torch.nn.functional import pad
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from disagg_transfer import Job, Runner
+from disagg_transfer import Job, RequestCancelled, Runner
 from disagg_transfer.config import load_config
+
+POLL_S = 0.002
 
 
 @dataclass
 class Answer:
     job: Job
     cache: list[tuple[torch.Tensor, torch.Tensor]]  # by layer: keys and values, each [heads, length, size]
-    max_tokens: int
+    max_tokens: int = 0
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     largest_batch: int = 1
@@ -32,13 +34,25 @@ class Decoder:
     def __init__(self, model: str) -> None:
         self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self.arriving: list[Answer] = []
         self.batch: list[Answer] = []
 
-    def admit(self, job: Job) -> None:
-        answer = Answer(job, job.inputs["cache"], job.inputs["max_tokens"])
-        token = job.inputs["token"]
-        job.release()  # the slot is free once the first step has replaced these views of it
-        self.extend(answer, token)
+    def load(self) -> None:
+        """Takes the layers that have come. An answer joins the batch once its cache is whole."""
+        arriving, self.arriving = self.arriving, []
+        for answer in arriving:
+            job = answer.job
+            try:
+                # Copies, so that the pool has room for the next layers.
+                answer.cache += [(each["keys"].clone(), each["values"].clone()) for each in job.take_chunks()]
+            except RequestCancelled as cut:
+                job.fail(cut)
+                continue
+            if job.stream_ended:
+                answer.max_tokens = job.sources["prefill"]["max_tokens"]
+                self.extend(answer, job.sources["prefill"]["token"])
+            else:
+                self.arriving.append(answer)
 
     @torch.inference_mode()
     def step(self) -> None:
@@ -93,8 +107,10 @@ def main(worker: str = "decode-0") -> None:
         print(f"Attached to {worker}.", flush=True)
         while not runner.closed:
             # Waits only when idle. The daemon keeps the open jobs within the role's concurrency.
-            for job in runner.take(config.role("decode").concurrency, timeout=0 if decoder.batch else None):
-                decoder.admit(job)
+            timeout = 0 if decoder.batch else POLL_S if decoder.arriving else None
+            jobs = runner.take(config.role("decode").concurrency, timeout=timeout)
+            decoder.arriving += [Answer(job, []) for job in jobs]
+            decoder.load()
             if decoder.batch:
                 decoder.step()
 

@@ -1,11 +1,23 @@
-"""The prefill role: reads the prompt, and hands on its KV cache and the answer's first token."""
+"""The prefill role: reads the prompt, streams its KV cache layer by layer, and returns the first token."""
 
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from disagg_transfer import Job
+
+
+class StreamingCache(DynamicCache):  # type: ignore[misc]
+    """Each layer is on its way while the next ones are computed."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job = job
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *others: Any, **options: Any) -> Any:
+        self.job.stream({"keys": keys[0], "values": values[0]})
+        return super().update(keys, values, *others, **options)
 
 
 class Prefill:
@@ -26,9 +38,5 @@ class Prefill:
         if not isinstance(max_tokens, int) or not 1 <= max_tokens <= room:
             raise ValueError(f"max_tokens is {max_tokens!r}, and this prompt leaves room for 1 to {room}")
 
-        output = self.model(**prompt, use_cache=True, logits_to_keep=1)
-        return {
-            "cache": [(layer.keys[0], layer.values[0]) for layer in output.cache.layers],
-            "token": int(output.logits[0, -1].argmax()),
-            "max_tokens": max_tokens,
-        }
+        output = self.model(**prompt, cache=StreamingCache(job), logits_to_keep=1)
+        return {"token": int(output.logits[0, -1].argmax()), "max_tokens": max_tokens}

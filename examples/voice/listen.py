@@ -24,9 +24,13 @@ class Listen:
         except soundfile.LibsndfileError as error:
             raise ValueError(f"the recording is no WAV file: {error.error_string}") from None
         if not 0 < len(samples) <= LONGEST_S * rate:
-            raise ValueError(f"the recording lasts {len(samples) / rate:.1f} s, and may last up to {LONGEST_S} s")
+            raise ValueError(
+                f"the recording lasts {len(samples) / rate:.1f} s, and may last up to {LONGEST_S} s"
+            )
         wanted_rate = self.processor.feature_extractor.sampling_rate
         mono = soxr.resample(samples.mean(axis=1), rate, wanted_rate)
-        heard = self.processor(mono, sampling_rate=wanted_rate, return_tensors="pt", return_attention_mask=True)
+        heard = self.processor(
+            mono, sampling_rate=wanted_rate, return_tensors="pt", return_attention_mask=True
+        )
         tokens = self.model.generate(**heard, language="en", task="transcribe")
         return {"question": self.processor.decode(tokens[0], skip_special_tokens=True).strip()}

@@ -31,7 +31,9 @@ def talk(question: Path, answer: Path, max_tokens: int) -> None:
         began = time.perf_counter()
         streamed = client.submit(inputs, params={"max_tokens": max_tokens, "streaming": True})
         streamed_s, result = record(streamed, answer) - began, streamed.result()
-        print(f"\n\nheard: {result['question']}\nfirst audio with streaming:    {streamed_s:.1f} s", flush=True)
+        print(
+            f"\n\nheard: {result['question']}\nfirst audio with streaming:    {streamed_s:.1f} s", flush=True
+        )
 
         began = time.perf_counter()
         whole = client.submit(inputs, params={"max_tokens": max_tokens, "streaming": False})

@@ -13,7 +13,7 @@ PROMPTS = [
     "Explain, to somebody who has never seen a computer before, what a network does and why it is useful.",
     "Say hello in Japanese: こんにちは",
 ]
-MAX_TOKENS = 16
+MAX_TOKENS, LAYERS = 16, 30
 
 
 @pytest.fixture(scope="module")
@@ -58,13 +58,14 @@ def test_requests_join_and_leave_a_running_batch_and_get_a_single_process_s_toke
         assert [value["token"] for value in streamed] == result["tokens"]
         assert "".join(value["text"] for value in streamed) == result["text"]
         assert result["largest_batch"] > 1
-        assert pipeline.paths(request.request_id) == ["inline", "tcp"]
+        assert pipeline.client.trace(request.request_id)["jobs"][0]["stream"]["chunks"] == LAYERS
 
     assert story.cancel()
     with pytest.raises(RequestCancelled):
         story.result()
     assert submit(pipeline, PROMPTS[0], max_tokens=3).result()["largest_batch"] == 1
     pipeline.wait_until_empty()
+    assert pipeline.worker("decode-0")["received_bytes"]["tcp"]
 
 
 def test_a_request_for_more_tokens_than_fit_fails_alone(pipeline, expected):

@@ -12,7 +12,14 @@ def checking_roles(**settings):
 
 def plan(shape, size, **sleep_s):
     sizes, sleep_s = dict.fromkeys(AFTER, size), dict.fromkeys(AFTER, 0) | sleep_s
-    return {"shape": shape, "chunks": 0, "sizes": sizes, "sleep_s": sleep_s, "scribble": True, "use_empty": False}
+    return {
+        "shape": shape,
+        "chunks": 0,
+        "sizes": sizes,
+        "sleep_s": sleep_s,
+        "scribble": True,
+        "use_empty": False,
+    }
 
 
 def run_every_shape(cluster, size, rounds, **sleep_s):

@@ -1,6 +1,7 @@
 import logging
 from collections import Counter
 
+import msgspec
 import pytest
 
 from disagg_transfer.config import parse_config
@@ -12,6 +13,7 @@ from disagg_transfer.daemon.memory.chunks import Chunks
 from disagg_transfer.daemon.memory.leases import Leases
 from disagg_transfer.daemon.memory.slots import drop
 from disagg_transfer.daemon.transfer.grants import Grants
+from disagg_transfer.daemon.transfer.inflows import Inflows
 from disagg_transfer.daemon.transfer.lending import Lending
 from tests.simulator.client import Client
 from tests.simulator.controller import Controller
@@ -36,6 +38,7 @@ def test_the_promises_hold_through_storms_that_reach_every_path(first):
     assert set(seen) >= {"inline", "controller", "tcp", "same_host", "ahead", "overflows", "fences"}
     assert set(seen) >= {"done", "cancelled", "timed_out", "overloaded", "handler", "violations", "returned"}
     assert set(seen) >= {"joins", "parts", "skipped", "early", "invalid"}
+    assert set(seen) >= {"chunks", "streams", "cut", "refused", "resumed"}
 
 
 def test_a_rank_may_die_before_the_other_has_attached():
@@ -75,7 +78,8 @@ def test_it_fails_if_an_unconfirmed_slot_is_freed_without_a_fence(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("owner", "release"), [(Leases, "on_closed"), (Lending, "on_closed"), (Chunks, "clear"), (Grants, "tick")]
+    ("owner", "release"),
+    [(Leases, "on_closed"), (Lending, "on_closed"), (Chunks, "clear"), (Grants, "tick"), (Inflows, "stop")],
 )
 def test_it_fails_if_a_release_is_taken_out(monkeypatch, owner, release):
     monkeypatch.setattr(owner, release, lambda *arguments: None)
@@ -104,7 +108,20 @@ def test_it_fails_if_a_branch_keeps_what_it_made_from_a_replaced_attempt(monkeyp
 
     monkeypatch.setattr(Scheduler, "_reset_role", spare_what_is_done)
     monkeypatch.setattr("disagg_transfer.daemon.transfer.inbound.check_identity", lambda *arguments: None)
-    with pytest.raises(AssertionError, match=r"mixes two attempts|not that of the last events"):
+    with pytest.raises(
+        AssertionError, match=r"mixes two attempts|not that of the last events|came from other inputs"
+    ):
+        simulate_until_it_fails()
+
+
+def test_it_fails_if_a_stream_ends_with_its_writer_and_not_with_its_last_chunk(monkeypatch):
+    on_ended = Inflows.on_ended
+
+    def end_at_once(inflows, inflow, end):
+        on_ended(inflows, inflow, msgspec.structs.replace(end, chunks=inflow.received))
+
+    monkeypatch.setattr(Inflows, "on_ended", end_at_once)
+    with pytest.raises(AssertionError, match="a cut stream was taken for whole"):
         simulate_until_it_fails()
 
 
