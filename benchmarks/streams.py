@@ -150,7 +150,7 @@ def slow_reader(cluster: Cluster) -> None:
     pids = [pid for worker in status["workers"] for pid in (worker["pid"], *worker["runner_pids"])]
     pids.append(cluster.processes["controller"].pid)
     request, samples = cluster.client.submit({}, params={"plan": LONG, "read_s": SLOW_READ_S}), []
-    while not request.done():
+    while cluster.client.status()["requests"]["active"]:
         samples.append((time.monotonic(), _memory_bytes(pids)))
         time.sleep(0.5)
     times = request.result()
@@ -175,4 +175,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    from benchmarks import streams  # Ray's workers find a function by its module's name
+
+    streams.main()

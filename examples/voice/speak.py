@@ -1,4 +1,4 @@
-"""Text to speech. As a script it makes a recording to try: python speak.py "What is a rainbow?" question.wav"""
+"""Text to speech. As a script it makes a recording of a question."""
 
 import argparse
 import wave

@@ -59,10 +59,17 @@ def test_load_is_what_happened_between_two_looks():
                     "jobs_done": jobs,
                     "jobs_per_request": 1,
                     "seconds": seconds,
+                    "streams": jobs,
+                    "first_chunk_s": compute_s / 5,
+                    "stalled_s": compute_s / 2,
                 }
             ],
-            "workers": [{"role": "a", "state": state, "concurrency": 2} for state in ("ready", "gone")],
+            "workers": [
+                {"role": "a", "state": state, "concurrency": 2, "stream_wait_s": {"b": jobs / 10}}
+                for state in ("ready", "gone")
+            ],
         }
 
     (found,) = loads_between(status(100, 500.0), status(120, 510.0), elapsed_s=10)
     assert (found.jobs_per_s, found.busy, found.mean_s["compute"]) == (2, 0.5, 0.5)
+    assert (found.first_chunk_s, found.stalled_s, found.slow_reader, found.waited_s) == (0.1, 0.25, "b", 0.4)

@@ -1,12 +1,18 @@
 """Every process is killed, and frozen, in the middle of a stream."""
 
+import mmap
 import os
 import signal
+import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from disagg_transfer import RequestCancelled, RequestFailed, RequestTimedOut
-from tests.runner.helpers import MIB
+from disagg_transfer.daemon.transfer.inbound import FRESH_FOR_S
+from tests.runner.helpers import MIB, noise
+from tests.streams.conftest import PAIR
 from tests.streams.handlers import BEFORE_THE_GATE, CHUNKS, notes
 from tests.support.cluster import PATIENCE_S, role, wait_until
 
@@ -117,3 +123,26 @@ def test_a_damaged_chunk_never_reaches_its_reader(cluster, kind):
     assert failure.value.kind == "corrupt"
     assert set(notes(cluster.folder, request.request_id)) <= {"read 0", "cut"}
     cluster.wait_until_empty()
+
+
+def test_a_chunk_that_is_damaged_while_it_waits_for_its_reader_is_not_read(graph):
+    graph.start(PAIR, canary={"sweep_rate": 0}, b={"stream_from": "a"})
+    request, data = graph.client.submit({}), noise(MIB)
+    (writer := graph.take("a")).stream({"data": data})
+    reader = graph.take("b")
+    daemon = wait_until(lambda: (worker := graph.cluster.worker("b-0"))["verified_bytes"] and worker)
+    for path in Path(f"/proc/{daemon['pid']}/fd").iterdir():
+        if path.readlink().name.startswith("memfd:"):
+            with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as pool:
+                if (offset := pool.find(data[:64].tobytes())) >= 0:
+                    pool[offset] ^= 0xFF
+    time.sleep(FRESH_FOR_S + 0.3)
+    with pytest.raises(RequestCancelled):
+        next(reader.chunks())
+    reader.finish({})
+    writer.finish({})
+    reader = graph.take("b")
+    assert [np.array_equal(chunk["data"], data) for chunk in reader.chunks()] == [True]
+    reader.finish({})
+    request.result()
+    assert [each["kind"] for each in graph.client.violations()] == ["checksum"]
