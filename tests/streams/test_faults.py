@@ -141,6 +141,8 @@ def test_a_chunk_that_is_damaged_while_it_waits_for_its_reader_is_not_read(graph
         next(reader.chunks())
     reader.finish({})
     writer.finish({})
+    (writer := graph.take("a")).stream({"data": data})
+    writer.finish({})
     reader = graph.take("b")
     assert [np.array_equal(chunk["data"], data) for chunk in reader.chunks()] == [True]
     reader.finish({})
