@@ -109,7 +109,7 @@ class DaemonCore:
             me, receive, segments, checks, grants, advance, borrowing, counters, clock, outbox
         )
         self.streams = streams = Streams(me, outputs, chunks, pushes, checks, source, clock, outbox)
-        self.inflows = inflows = Inflows(me, inbound, clock, outbox)
+        self.inflows = inflows = Inflows(me, inbound, borrowing, clock, outbox)
         self.sweep = Sweep(
             canary.sweep_rate_bytes, (send, receive), chunks, inbound.waiting, checks, counters, clock
         )
@@ -203,7 +203,7 @@ class DaemonCore:
             peer.Pushing: grants.on_pushing,
             peer.Pushed: grants.on_pushed,
             peer.Pull: streams.on_pull,
-            peer.Chunks: inflows.on_chunks,
+            peer.Chunks: lambda chunks, _: inflows.on_chunks(chunks),
         }
         self._from_rank: dict[type, Callable[[int, Any], None]] = {
             local.Take: ranks.on_take,
@@ -229,6 +229,8 @@ class DaemonCore:
             local.Abandon: self._on_abandon,
             local.Borrow: lending.on_borrow,
             local.Return: lending.on_return,
+            local.Follow: streams.on_follow,
+            peer.Chunks: lambda _, chunks: inflows.on_chunks(chunks),
             **dict.fromkeys((local.Shared, local.Unshared, local.Lent), borrowing.on_message),
         }
 
@@ -338,7 +340,7 @@ class DaemonCore:
             self.jobs.on_runner_left(link, "closed its connection")
             self.ranks.forget(link)
         self.segments.shared.pop(link, None)
-        for part in (self.borrowing, self.sends, self.deliveries, self.leases, self.lending):
+        for part in (self.borrowing, self.sends, self.deliveries, self.leases, self.lending, self.streams):
             part.on_closed(link)
         self._settle()
 

@@ -17,6 +17,7 @@ from disagg_transfer.wire.common import (
     Refused,
     Seconds,
 )
+from disagg_transfer.wire.peer import Chunks
 
 
 class Shared(Message):
@@ -296,6 +297,14 @@ class Return(Message):
     loan: Natural
 
 
+class Follow(Message):
+    """Asks for a stream's Chunks on this link, which wakes two threads fewer than ZMQ."""
+
+    ticket: Key
+    role: Natural
+    job: Natural
+
+
 FromRunner = (
     (Attach | LoadFailed | Bye | Take | Flushed | Release)
     | (Reserve | Pieces | Finish | Fail | Emit)
@@ -303,5 +312,5 @@ FromRunner = (
     | (Send | Receive | Claimed | Discard | Abandon)
 )
 ToRunner = Attached | Refused | Shared | Unshared | Batch | Cancelled | Credit | Readable | Answer | Close
-FromBorrower = Borrow | Return
-FromLender = Shared | Unshared | Lent
+FromBorrower = Borrow | Return | Follow
+FromLender = Shared | Unshared | Lent | Chunks

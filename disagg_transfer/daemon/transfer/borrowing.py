@@ -13,7 +13,7 @@ from disagg_transfer.daemon.memory.slots import Slot, hold
 from disagg_transfer.daemon.outbox import Event, Outbox
 from disagg_transfer.daemon.transfer.outputs import Outputs
 from disagg_transfer.wire.common import Origin
-from disagg_transfer.wire.local import Borrow, Lent, Return, Shared, Unshared
+from disagg_transfer.wire.local import Borrow, Follow, Lent, Return, Shared, Unshared
 
 TRY_AGAIN_AFTER_S = 30.0
 
@@ -21,7 +21,8 @@ TRY_AGAIN_AFTER_S = 30.0
 class Lender(Entity):
     start_id: int
     link: int | None = None
-    asked: dict[int, tuple[Borrow, object]] = {}  # by loan, with who asked
+    unsent: list[Borrow | Follow] = []
+    asked: dict[int, object] = {}  # by loan: who asked
     lasting: dict[int, bool] = {}  # its segments that are mapped here
     slots_out: dict[int, int] = {}  # by loan
     gone: bool = False
@@ -48,21 +49,27 @@ class Borrowing:
             lent = "missing" if chunk is None else hold(chunk.slots) if to_copy else "crowded"
             self._outbox.post(Event("borrowed", owner, lent))
             return
+        borrow = Borrow(next(self._outbox.ids), ticket, origin.start_id, to_copy)
+        self.tell(origin, borrow).asked[borrow.loan] = owner
+
+    def tell(self, origin: Origin, message: Borrow | Follow) -> Lender:
         lender = self._lenders.get(origin.start_id)
         if lender is None:
             lender = self._lenders[origin.start_id] = Lender(origin.start_id)
             self._outbox.start(Reach(origin), Event("reached", lender))
-        borrow = Borrow(next(self._outbox.ids), ticket, origin.start_id, to_copy)
-        lender.asked[borrow.loan] = borrow, owner
-        if lender.link is not None:
-            self._outbox.to_links.append((lender.link, borrow))
+        if lender.link is None:
+            lender.unsent.append(message)
+        else:
+            self._outbox.to_links.append((lender.link, message))
+        return lender
 
     def on_reached(self, lender: Lender, link: int | None) -> None:
         if link is None:
             self._give_up(lender)
             return
         lender.link, self.by_link[link] = link, lender
-        self._outbox.to_links += [(link, borrow) for borrow, _ in lender.asked.values()]
+        self._outbox.to_links += [(link, message) for message in lender.unsent]
+        lender.unsent.clear()
 
     def on_message(self, link: int, message: Shared | Unshared | Lent) -> None:
         lender = self.by_link[link]
@@ -70,8 +77,9 @@ class Borrowing:
             lender.lasting[message.segment] = message.lasting
         elif isinstance(message, Unshared):
             self._unmap(lender, message.segment)
-        elif asked := lender.asked.pop(message.loan, None):
-            self._outbox.post(Event("borrowed", asked[1], message.refusal or self._slots(lender, message)))
+        elif message.loan in lender.asked:
+            owner = lender.asked.pop(message.loan)
+            self._outbox.post(Event("borrowed", owner, message.refusal or self._slots(lender, message)))
 
     def on_closed(self, link: int) -> None:
         """The lender has died. Its memory lasts as long as it is mapped, so running jobs carry on."""
@@ -86,7 +94,7 @@ class Borrowing:
         lender.gone = True
         del self._lenders[lender.start_id]
         self._out_of_reach[lender.start_id] = self._clock.now + TRY_AGAIN_AFTER_S
-        self._outbox.events += [Event("borrowed", owner, "push") for _, owner in lender.asked.values()]
+        self._outbox.events += [Event("borrowed", owner, "push") for owner in lender.asked.values()]
         self._unmap_if_unused(lender)
 
     def _slots(self, lender: Lender, lent: Lent) -> list[Slot]:

@@ -10,8 +10,10 @@ from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.canary.seal import chained
 from disagg_transfer.daemon.identity import Identity
 from disagg_transfer.daemon.outbox import Event, Outbox
+from disagg_transfer.daemon.transfer.borrowing import Borrowing
 from disagg_transfer.daemon.transfer.inbound import Arrival, Inbound
 from disagg_transfer.wire.common import Failure, Parcel
+from disagg_transfer.wire.local import Follow
 from disagg_transfer.wire.peer import Chunks, Pull
 from disagg_transfer.wire.worker import Assign, Ended, Input, Received, StreamEnded, StreamSource
 
@@ -42,23 +44,27 @@ class Inflow(Entity):
 
 
 class Inflows:
-    def __init__(self, me: Identity, inbound: Inbound, clock: Clock, outbox: Outbox) -> None:
+    def __init__(
+        self, me: Identity, inbound: Inbound, borrowing: Borrowing, clock: Clock, outbox: Outbox
+    ) -> None:
         self._role, self._address, self._window_bytes = (
             me.index,
             me.origin.address,
             me.role.stream_window_bytes,
         )
         self._may_fetch_bytes = me.role.receive_pool_bytes // 4
-        self._inbound, self._clock, self._outbox = inbound, clock, outbox
+        self._inbound, self._borrowing, self._clock, self._outbox = inbound, borrowing, clock, outbox
         self.open: dict[int, Inflow] = {}  # by job: started, and not stopped
         self.moved: dict[Inflow, None] = {}
         self.ahead_bytes = 0
 
     def start(self, inflow: Inflow) -> None:
         self.open[inflow.assign.job], self.moved[inflow] = inflow, None
+        if (origin := inflow.source.origin) and self._borrowing.may_reach(origin):
+            self._borrowing.tell(origin, Follow(inflow.source.ticket, self._role, inflow.assign.job))
         self._pull(inflow)
 
-    def on_chunks(self, chunks: Chunks, host: str) -> None:
+    def on_chunks(self, chunks: Chunks) -> None:
         if not (inflow := self.open.get(chunks.job)):
             return
         source, inflow.silent_s, self.moved[inflow] = inflow.source, 0.0, None

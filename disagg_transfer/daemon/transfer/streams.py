@@ -21,7 +21,7 @@ from disagg_transfer.daemon.transfer.pushes import Pushes
 from disagg_transfer.limits import CLIENT_WINDOW_BYTES, MIB, STREAMED_OVERHEAD_BYTES
 from disagg_transfer.wire import peer
 from disagg_transfer.wire.common import Parcel, Seal
-from disagg_transfer.wire.local import Output
+from disagg_transfer.wire.local import Follow, Output
 from disagg_transfer.wire.worker import Assign, Checked, ClientRead, ReaderGone, Streaming
 
 _AHEAD_BYTES = MIB  # of messages that a reader's daemon has been sent, and its runner has not read
@@ -35,6 +35,7 @@ class Feed(Entity):
     window_bytes: int
     address: str = ""  # once its reader has started
     job: int = 0  # the controller's ids only grow, so a lower one is a reader that has been replaced
+    link: tuple[int, int] = (0, 0)  # a job, and the link on which its daemon wants the chunks
     needed: bool = True
     sent: int = 0
     read: int = 0
@@ -167,7 +168,17 @@ class Streams:
         if pull.again and feed.read <= pull.received <= feed.sent:
             feed.sent = pull.received
         if pull.probe:
-            self._outbox.to_peers.append((feed.address, peer.Chunks(feed.job, feed.sent, [])))
+            self._tell(feed, peer.Chunks(feed.job, feed.sent, []))
+
+    def on_follow(self, link: int, follow: Follow) -> None:
+        stream = self.by_ticket.get(follow.ticket)
+        if stream and (feed := stream.feeds.get(follow.role)):
+            feed.link = max(feed.link, (follow.job, link))
+
+    def on_closed(self, link: int) -> None:
+        for feed in (feed for stream in self.by_ticket.values() for feed in stream.feeds.values()):
+            if feed.link[1] == link:
+                feed.link = 0, 0
 
     def on_reader_gone(self, gone: ReaderGone) -> None:
         if stream := self.by_ticket.get(gone.ticket):
@@ -228,7 +239,13 @@ class Streams:
             parcels.append(piece.parcel)
             feed.sent += 1
         if parcels:
-            self._outbox.to_peers.append((feed.address, peer.Chunks(feed.job, first, parcels)))
+            self._tell(feed, peer.Chunks(feed.job, first, parcels))
+
+    def _tell(self, feed: Feed, chunks: peer.Chunks) -> None:
+        if feed.link[0] == feed.job:
+            self._outbox.to_links.append((feed.link[1], chunks))
+        else:
+            self._outbox.to_peers.append((feed.address, chunks))
 
     def _replace_reader(self, stream: Stream, feed: Feed, job: int, needed: bool) -> bool:
         """False if the stream cannot be read from its start."""
