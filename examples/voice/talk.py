@@ -15,6 +15,7 @@ def record(request: Request, path: Path) -> float:
     """Writes each piece of audio as it arrives. Returns when the first did."""
     events = request.events()
     if (first := next(events, None)) is None:
+        request.result()  # which raises if the request failed
         sys.exit("The model had nothing to say.")
     first_at = time.perf_counter()
     with path.open("wb", buffering=0) as file, wave.open(file, "wb") as audio:
@@ -37,7 +38,7 @@ def talk(question: Path, answer: Path, max_tokens: int) -> None:
 
         began = time.perf_counter()
         whole = client.submit(inputs, params={"max_tokens": max_tokens, "streaming": False})
-        next(whole.events())
+        next(whole.events(), None)
         print(f"first audio without streaming: {time.perf_counter() - began:.1f} s")
         if whole.result() != result:
             sys.exit(f"The text differs without streaming: {whole.result()['answer']}")

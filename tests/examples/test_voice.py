@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from disagg_transfer import RequestFailed
 from tests.support.cluster import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]  # and it needs the example's requirements.txt
@@ -43,6 +42,7 @@ def test_a_stereo_recording_is_answered_aloud_with_the_same_text_both_ways(pipel
     pipeline.wait_until_empty()
 
 
-def test_a_file_that_is_no_recording_is_refused_in_words(pipeline):
-    with pytest.raises(RequestFailed, match="the recording is no WAV file"):
-        pipeline.client.run({"wav": b"text"})
+def test_a_file_that_is_no_recording_is_refused_in_words(pipeline, capfd):
+    with pytest.raises(subprocess.CalledProcessError):
+        script(pipeline, "talk.py", "README.md", "answer.wav")
+    assert "the recording is no WAV file" in capfd.readouterr().err
