@@ -174,7 +174,7 @@ def test_a_lost_reader_s_successor_gets_the_kept_chunks_from_the_start(pair):
 def test_the_writer_runs_again_for_a_successor_if_its_chunks_are_gone(pair):
     request, writer, reader = begin(pair, {"data": noise(20 * MIB)})
     next(reader.chunks())
-    writer.stream({"run": 1})  # which waits until the first has been let go
+    writer.stream({"data": noise(MIB)})  # which waits until the first has been let go
     reader.fail("again", retry=True)
     wait_until(lambda: writer.cancelled)
     writer.finish({})
