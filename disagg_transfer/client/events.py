@@ -75,9 +75,9 @@ class Events:
         self._unread.append(event)
         self._unread_bytes += _size(event)
 
-    def acknowledge(self, unread_too: bool) -> int:
-        """How many bytes to tell the controller of, if they are worth a message."""
-        size = self._owed_bytes - (0 if unread_too or self._lost else self._unread_bytes)
+    def acknowledge(self, ahead_bytes: float) -> int:
+        """How many bytes to tell the controller of, if they are worth a message. Some may be unread."""
+        size = self._owed_bytes - (0 if self._lost else int(max(self._unread_bytes - ahead_bytes, 0)))
         if size < CLIENT_WINDOW_BYTES // 8 or not (self._welcome and self._welcome.paced):
             return 0
         self._owed_bytes -= size

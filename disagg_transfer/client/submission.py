@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ from disagg_transfer.canary.checksums import checksums_of, inline_checksum, is_s
 from disagg_transfer.canary.seal import check_whole, signed
 from disagg_transfer.client.events import Events
 from disagg_transfer.errors import DisaggError, PayloadError
-from disagg_transfer.limits import INLINE_BYTES
+from disagg_transfer.limits import BACKLOG_BYTES, INLINE_BYTES
 from disagg_transfer.payload import Packer, Values, pack_value
 from disagg_transfer.payload.format import Buffer
 from disagg_transfer.pool.segment import Span
@@ -148,9 +149,10 @@ class Submission:
             self._readers.remove(reader)
 
     def acknowledgement(self) -> wire.Read | None:
-        """Only a caller that is reading events holds the last role up, and so none waits for itself."""
-        has_moved_on = self._result_waiters and time.monotonic() > self._read_at + _READER_PATIENCE_S
-        size = self.events.acknowledge(unread_too=not self._readers or bool(has_moved_on))
+        """A caller that has paused may be waiting for what its own stream holds up, so it is given slack."""
+        has_paused = time.monotonic() > self._read_at + _READER_PATIENCE_S
+        is_reading = self._readers and not (has_paused and self._result_waiters)
+        size = self.events.acknowledge(has_paused * BACKLOG_BYTES / 2 if is_reading else math.inf)
         return wire.Read(self.token, size) if size and not self.over else None
 
     def result(self) -> dict[str, Any]:

@@ -80,7 +80,10 @@ def load_handler(spec: RunnerSpec) -> Handler:
         found = found(**spec.options)
     elif spec.options:
         raise TypeError("the role has `options`, which need a handler that is a class")
-    if not callable(found) or inspect.iscoroutinefunction(found) or inspect.isasyncgenfunction(found):
+    for function in (found, getattr(found, "__call__", None)):  # noqa: B004
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("a handler cannot be async; call `asyncio.run` in it, or attach a Runner")
+    if not callable(found):
         raise TypeError(f"{found!r} is neither a plain function nor a class with __call__")
     handler: Handler = found
     return handler

@@ -15,6 +15,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+import msgspec
+
 from disagg_transfer.basics import Entity
 from disagg_transfer.config.graph import Graph
 from disagg_transfer.errors import DisaggError, Unreachable
@@ -44,6 +46,7 @@ class Flow(Entity):
     has_writer: bool
     offered: int = 0
     end_at: int = -1  # once it is known: how many there are, with the writer's output as the last
+    outcomes: list[Failure | None] = msgspec.field(default_factory=list)  # of rank 0's chunks
 
 
 class Connection:
@@ -157,6 +160,8 @@ class Connection:
 
     def flow_of(self, job: int) -> Flow:
         """A job whose writer was skipped reads a stream that is over, and gave nothing."""
+        if job not in self.open_jobs:
+            return Flow(0, deque(), False)
         return self.flows.get(job) or self.flows.setdefault(
             job, Flow(self.settings.credit_bytes, deque([b""]), False, 1, 1)
         )
@@ -259,6 +264,8 @@ class Connection:
                 flow.chunks += message.chunks
             case local.Credit() if flow := self.flows.get(message.job):
                 flow.credit_bytes = message.total_bytes
+            case local.Streamed():
+                self.flow_of(message.job).outcomes.append(message.refusal)
             case local.Answer() if message.call not in self._answers:
                 self._discard(message)
             case local.Answer():

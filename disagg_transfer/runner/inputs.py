@@ -116,4 +116,6 @@ class Inputs:
             if not listed:
                 whole[name(source)] = values
                 ancestors[name(source)] = set(map(name, self._graph.ancestors[source]))
-        return Merged(whole, ancestors, [each for each in self._by_source() if each not in whole])
+        return Merged(
+            whole, ancestors, [each for each in self._by_source() if each not in whole | self._late]
+        )

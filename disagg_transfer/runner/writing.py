@@ -1,8 +1,9 @@
 """Puts what one job hands on where its daemon can send it from: its output, and its stream's chunks."""
 
 import threading
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
@@ -14,6 +15,7 @@ from disagg_transfer.runner.connection import Connection
 from disagg_transfer.runner.mappings import Leased
 from disagg_transfer.runner.slot_view import SlotView
 from disagg_transfer.wire import local
+from disagg_transfer.wire.common import Failure, Message, sendable
 
 _decode_pieces = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 
@@ -60,32 +62,66 @@ class Writer:
 
     def stream(self, chunk: Any, timeout_s: float | None) -> None:
         connection, slots = self._connection, list[Leased]()
-        if connection.graph.readers[connection.settings.role]:
-            connection.outlet.send(self._stage_chunk(chunk, timeout_s, slots))
-        elif connection.graph.followers[connection.settings.role]:
+        role, ranks, stamp = (
+            connection.settings.role,
+            connection.settings.ranks,
+            self._job ^ (self.chunks + 1) << 32,
+        )
+        if connection.graph.readers[role]:
+            packer = Packer(chunk, shards_only=connection.rank > 0, root="chunk")
+            if ranks > 1 and packer.pieces:
+                outputs = self._stage_with_other_ranks(
+                    {"chunk": packer}, stamp, slots, chunk="slot", timeout_s=timeout_s
+                )
+                connection.outlet.send(local.Write(self._job, next(iter(outputs), None), slots[0].lease.id))
+            else:
+                self._send_for_all(
+                    lambda: self._written(packer, stamp, timeout_s, slots),
+                    timeout_s,
+                    [local.Write(self._job)],
+                )
+        elif connection.graph.followers[role]:
             raise ConfigError(
                 f'no role streams from {connection.role}; set stream_from = "{connection.role}" on the '
                 "follower that is to read its chunks, or call `job.emit` to reach the client"
             )
-        elif connection.rank == 0:
-            value = pack_value(chunk, "the chunk", whole=connection.settings.ranks > 1)
-            self._take_credit(len(value), timeout_s)
-            connection.outlet.send(local.Emit(self._job, value, streamed=True))
+        else:
+            self._send_for_all(lambda: self._emitted(chunk, timeout_s), timeout_s, [])
         self.chunks += 1
 
-    def _stage_chunk(self, chunk: Any, timeout_s: float | None, slots: list[Leased]) -> local.Write:
-        connection, stamp = self._connection, self._job ^ (self.chunks + 1) << 32
-        packer, checksum = (
-            Packer(chunk, shards_only=connection.rank > 0, root="chunk"),
-            connection.settings.checksum,
-        )
-        if connection.settings.ranks > 1 and packer.pieces:
-            outputs = self._stage_with_other_ranks(
-                {"chunk": packer}, stamp, slots, chunk="slot", timeout_s=timeout_s
-            )
-            return local.Write(self._job, next(iter(outputs), None), slots[0].lease.id)
+    def _send_for_all(
+        self, message: Callable[[], Message], timeout_s: float | None, blank: list[Message]
+    ) -> None:
+        """Rank 0 sends it, and a refusal raises on all ranks. One that sends none sends `blank` instead."""
+        connection, outlet = self._connection, self._connection.outlet
         if connection.rank > 0:
-            return local.Write(self._job)
+            for each in blank:
+                outlet.send(each)
+            if timeout_s is not None:
+                self._await_rank_0()
+        elif timeout_s is None or connection.settings.ranks == 1:
+            outlet.send(message())
+        else:
+            try:
+                outlet.post(message())
+            except (Overloaded, PayloadError) as error:
+                for each in blank:
+                    outlet.post(each)
+                name: Final = "overloaded" if isinstance(error, Overloaded) else "payload"
+                outlet.send(local.Streamed(self._job, Failure(name, sendable(str(error)))))
+                raise
+            outlet.send(local.Streamed(self._job))
+
+    def _await_rank_0(self) -> None:
+        connection, outcomes = self._connection, self._connection.flow_of(self._job).outcomes
+        connection.wait(lambda: outcomes or connection.is_unwanted(self._job))
+        if outcomes and (refusal := outcomes.pop(0)):
+            raise refusal.to_error()
+
+    def _written(
+        self, packer: Packer, stamp: int, timeout_s: float | None, slots: list[Leased]
+    ) -> local.Write:
+        checksum = self._connection.settings.checksum
         if (size := packer.lay_out()) <= INLINE_BYTES:
             output = staging.inline_output(packer, stamp, checksum)
             self._take_credit(size, timeout_s)
@@ -94,6 +130,11 @@ class Writer:
             output = staging.slot_output(packer, stamp, checksum, slots)
             self.streamed_bytes += size + STREAMED_OVERHEAD_BYTES
         return local.Write(self._job, output)
+
+    def _emitted(self, chunk: Any, timeout_s: float | None) -> local.Emit:
+        value = pack_value(chunk, "the chunk", whole=self._connection.settings.ranks > 1)
+        self._take_credit(len(value), timeout_s)
+        return local.Emit(self._job, value, streamed=True)
 
     def _take_credit(self, size: int, timeout_s: float | None) -> None:
         flow, total = (

@@ -129,6 +129,13 @@ class Write(Message):
     shared: Natural = 0  # the lease, if several ranks write to it
 
 
+class Streamed(Message):
+    """From rank 0 to the others: what became of a chunk that it alone wrote, and that had a timeout."""
+
+    job: Natural
+    refusal: Failure | None = None
+
+
 class Consumed(Message):
     job: Natural
     count: Natural  # of chunks so far
@@ -308,9 +315,11 @@ class Follow(Message):
 FromRunner = (
     (Attach | LoadFailed | Bye | Take | Flushed | Release)
     | (Reserve | Pieces | Finish | Fail | Emit)
-    | (Resume | Write | Consumed | Open | Agree)
+    | (Resume | Write | Streamed | Consumed | Open | Agree)
     | (Send | Receive | Claimed | Discard | Abandon)
 )
-ToRunner = Attached | Refused | Shared | Unshared | Batch | Cancelled | Credit | Readable | Answer | Close
+ToRunner = (
+    Attached | Refused | Shared | Unshared | Batch | Cancelled | Credit | Streamed | Readable | Answer | Close
+)
 FromBorrower = Borrow | Return | Follow
 FromLender = Shared | Unshared | Lent | Chunks

@@ -28,6 +28,7 @@ def test_the_window_binds_only_once_the_reader_has_started(pair, size):
     request, chunk = pair.client.submit({}), {"data": noise(size)}
     writer, early = pair.take("a"), 20 * MIB // size
     assert fill(writer, chunk, early) == (early, "")
+    wait_until(lambda: pair.cluster.worker("a-0")["used_bytes"] >= early * size)
     reader = pair.take("b")
     assert len(list(itertools.islice(reader.chunks(), early))) == early
     assert reader.take_chunks(0.05) == []
@@ -62,7 +63,8 @@ def last_role(pair):
     return request, pair.take("b")
 
 
-def test_the_last_role_waits_for_a_client_that_is_reading_and_emit_does_not(pair):
+def test_the_last_role_waits_for_a_client_that_is_reading_and_emit_does_not(pair, monkeypatch):
+    monkeypatch.setattr("disagg_transfer.client.submission._READER_PATIENCE_S", PATIENCE_S)
     request, job = last_role(pair)
     job.stream("first")
     events = request.events()
@@ -86,6 +88,21 @@ def test_a_client_that_waits_for_the_result_holds_nobody_up(pair, has_begun_to_r
     in_background(lambda: ([job.stream(bytes(MIB)) for _ in range(20)], job.finish({"done": True})))
     assert request.result(PATIENCE_S) == {"done": True}
     assert len(list(events)) == 21 - has_begun_to_read
+
+
+def test_a_caller_that_leaves_one_stream_to_wait_for_another_request_gets_both(pair):
+    (first, job), (second, next_job) = last_role(pair), last_role(pair)
+    job.stream(bytes(MIB))
+
+    def work():
+        for each, count in ((job, 19), (next_job, 20)):
+            for _ in range(count):
+                each.stream(bytes(MIB))
+            each.finish({})
+
+    next(events := first.events())
+    in_background(work)
+    assert (second.result(PATIENCE_S), len(list(events))) == ({}, 19)
 
 
 @pytest.fixture

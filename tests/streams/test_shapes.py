@@ -1,12 +1,23 @@
 """Streams that fan out, feed a join, or cross between rank counts."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
-from disagg_transfer import ConfigError, Pages, PayloadError, RequestCancelled, Route, Shard, Spread
+from disagg_transfer import (
+    ConfigError,
+    Overloaded,
+    Pages,
+    PayloadError,
+    RequestCancelled,
+    Route,
+    Shard,
+    Spread,
+)
 from disagg_transfer.config import parse_config
 from disagg_transfer.config.graph import Graph
-from tests.runner.helpers import MIB, noise, on_each
+from tests.runner.helpers import MIB, in_background, noise, on_each
 from tests.streams.conftest import PAIR
 from tests.support.cluster import PATIENCE_S, wait_until
 
@@ -129,3 +140,52 @@ def test_ranks_stream_their_pages_and_another_count_of_ranks_gets_its_shares(gra
         assert [list(next(chunks)), list(next(chunks))] == [["layer", "keys"], ["after"]]
         with pytest.raises(RequestCancelled):
             next(chunks)
+
+
+def test_every_rank_is_refused_the_same_chunks_and_finds_the_same_cut(graph):
+    graph.start(PAIR, a={"ranks": 2}, b={"ranks": 2, "stream_from": "a", "stream_window": "512KiB"})
+
+    def try_to_stream(job, size):
+        sent = []
+        for number in range(150):
+            with contextlib.suppress(Overloaded):
+                job.stream({"number": number, "data": bytes(size)}, timeout=0)
+                sent.append(number)
+        return sent
+
+    def read(job):
+        return [chunk["number"] for chunk in job.chunks()]
+
+    def end(rank):
+        writers[rank].stream({"number": Shard(np.array([rank]), dim=0)})
+        writers[rank].finish({})
+
+    request = graph.client.submit({})
+    writers = [graph.take("a", rank) for rank in range(2)]
+    on_each(writers, lambda job: job.stream({"number": -1}))
+    readers = [graph.take("b", rank) for rank in range(2)]
+    on_each(readers, lambda job: next(job.chunks()))
+    first, second = on_each(writers, lambda job: try_to_stream(job, 10_000))
+    assert first == second and 0 < len(first) < 150
+    reading = in_background(on_each, readers, read)
+    on_each([0, 1], end)
+    for *numbers, last in reading.result(PATIENCE_S):
+        assert (numbers, last.tolist()) == (first, [0, 1])
+
+    on_each(readers, lambda job: job.stream("first"))
+    next(events := request.events())
+    first, second = on_each(readers, lambda job: try_to_stream(job, MIB))
+    assert first == second and 0 < len(first) < 150
+    events.close()
+    on_each(readers, lambda job: job.finish({}))
+
+    request = graph.client.submit({})
+    writers = [graph.take("a", rank) for rank in range(2)]
+    on_each(writers, lambda job: job.stream({}))
+    readers = [graph.take("b", rank) for rank in range(2)]
+    request.cancel()
+    for runner, job in zip(graph.runners["b"], readers, strict=True):
+        wait_until(lambda job=job: job.cancelled)
+        runner.take(timeout=0)  # which ends it
+        with pytest.raises(RequestCancelled):
+            list(job.chunks())

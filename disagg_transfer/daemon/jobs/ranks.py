@@ -81,6 +81,9 @@ class Ranks:
         for link in self.by_link:
             self._outbox.to_links.append((link, message))
 
+    def tell_others(self, sender: int, message: Message) -> None:
+        self._outbox.to_links += [(link, message) for link in self.by_link if link != sender]
+
     def forget(self, link: int) -> None:
         if self.by_link.pop(link, None):
             self.ready = False

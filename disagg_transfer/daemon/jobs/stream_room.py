@@ -1,7 +1,8 @@
 """When a writer may go on: within each started reader's window, and while there is memory.
 
 Large chunks take the send pool, and then overflow. Small ones need no slot, and may take as much of the
-daemon's own memory as those two could hold. Streams that lack a reader leave a quarter of each to the others.
+daemon's own memory as those two could hold, up to a limit.
+Streams that lack a reader leave a quarter of each to the others.
 """
 
 import math
@@ -26,6 +27,7 @@ from disagg_transfer.wire.worker import Assign, Counters
 
 _READERLESS_SHARE = 0.75
 _LARGEST_SLAB_BYTES = 32 * MIB
+_INLINE_BYTES = 1024 * MIB  # running short of the daemon's own memory would be a kill, not an error
 
 
 class Writer(Entity):
@@ -190,7 +192,10 @@ class StreamRoom:
         if CLIENT in stream.feeds:
             return math.inf
         share = _READERLESS_SHARE if stream.lacks_a_reader else 1
-        return share * (self._pool.size + self._overflow.free_bytes) - self._streams.unread_inline_bytes
+        return (
+            share * min(self._pool.size + self._overflow.free_bytes, _INLINE_BYTES)
+            - self._streams.unread_inline_bytes
+        )
 
     def _is_owed_one(self, stream: Stream) -> bool:
         """Without a first chunk no reader would start, and one that has started must not be starved."""
