@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _SPILL_AFTER_S = 0.5
 _STUCK_AFTER_S = 1.5
-_VIEWS_GO_WITHIN_S = 10.0  # a runner may hold room through tensors that it kept
+_RUNNERS_LET_GO_WITHIN_S = 10.0  # of tensors that they kept, and of cancelled jobs
 
 
 class Stalls:
@@ -87,18 +87,19 @@ class Stalls:
         One that came after the memory was full does not count as moving, or traffic would hide a deadlock.
         """
         workers, stuck, unvisited = [worker], dict[Request, None](), list[Request]()
+        since = worker.starved[1]
         for full in workers:
-            if full.report.stale_jobs:
+            if self._is_ending_jobs(full, since):
                 return None
             for task in (*_makers(full), *(job.task for job in full.jobs.values() if job.task)):
-                if task.request.history[0][2] <= worker.starved[1]:
+                if task.request.history[0][2] <= since:
                     unvisited.append(task.request)
-                elif not self._can_move(task.request):
+                elif not self._can_move(task.request, since):
                     stuck[task.request] = None
             while unvisited:
-                if (request := unvisited.pop()) in stuck and request.history[0][2] <= worker.starved[1]:
+                if (request := unvisited.pop()) in stuck and request.history[0][2] <= since:
                     continue
-                if self._can_move(request):
+                if self._can_move(request, since):
                     return None
                 stuck[request] = None
                 for task in _tasks(request):
@@ -108,20 +109,29 @@ class Stalls:
                         unvisited += [each for each in self._in_places(task) if each not in stuck]
         return list(stuck), workers
 
-    def _can_move(self, request: Request) -> bool:
+    def _is_ending_jobs(self, worker: Worker, since: float) -> bool:
+        """Cancelled ones. A runner that waits inside another job may never get to them."""
+        waits = worker.report.starved_jobs or worker.report.blocked_jobs
+        return bool(worker.report.stale_jobs) and not (
+            waits and self._clock.now > since + _RUNNERS_LET_GO_WITHIN_S
+        )
+
+    def _can_move(self, request: Request, since: float) -> bool:
         if request.result:
             return True
         for task in _tasks(request):
             if job := task.assignment:
                 report = job.worker.report
                 waits = job.id in report.starved_jobs or job.id in report.blocked_jobs
-                if (task.state != "ready" and not waits) or (task.state != "running" and report.stale_jobs):
+                if (task.state != "ready" and not waits) or (
+                    task.state != "running" and self._is_ending_jobs(job.worker, since)
+                ):
                     return True
             # A role that is loading its model is waited for, but a stream's reader may have no end of chunks.
             elif task.state == "queued":
                 placement = self._placements[task.role.index]
                 is_loading = not placement.places and task.role.writer is None
-                if is_loading or any(each.report.stale_jobs for each in placement.workers):
+                if is_loading or any(self._is_ending_jobs(each, since) for each in placement.workers):
                     return True
         return False
 
@@ -136,10 +146,10 @@ class Stalls:
         if spilling:
             self._outbox += [(each.peer, Spill(each.report.starved_jobs[0])) for each in spilling]
         elif len(stuck) > 1:
-            self._park(worker, max(stuck, key=_age), min(stuck, key=_age))
+            self._park(worker, stuck, workers)
         elif (
             usage.lent_bytes or usage.kept_bytes
-        ) and self._clock.now < worker.stuck_since + _VIEWS_GO_WITHIN_S:
+        ) and self._clock.now < worker.stuck_since + _RUNNERS_LET_GO_WITHIN_S:
             return
         elif self._graph.has_streams and starved.part is None:
             reason = (
@@ -159,19 +169,26 @@ class Stalls:
         for each in workers:
             each.stuck_since = math.inf
 
-    def _park(self, worker: Worker, youngest: Request, oldest: Request) -> None:
-        """With the younger ones that have not begun, which would only take its place."""
+    def _park(self, worker: Worker, stuck: list[Request], workers: list[Worker]) -> None:
+        """The youngest that has begun on those workers, and all that would only take its place."""
+        scheduler, oldest = self._scheduler, min(stuck, key=_age)
+        jobs = (job.task for each in workers for job in each.jobs.values())
+        begun = [task for task in jobs if task and task.state == "running"]
+        holders = {task.request for task in (*begun, *(task for each in workers for task in _makers(each)))}
+        youngest = max([each for each in stuck if each in holders and each is not oldest] or stuck, key=_age)
         log.info(
             "starting over: an older request needs its room on %s", worker.name, extra=about(youngest.id)
         )
         self._totals[worker.role.index].retries["start_over"] += 1
-        scheduler, queued = self._scheduler, (task for each in self._placements for task in each.queued)
         if not scheduler.favoured or scheduler.favoured.outcome or _age(oldest) < _age(scheduler.favoured):
             scheduler.favoured = oldest
+        queued = [task for each in self._placements for task in each.queued]
         unbegun = [
             task.request for task in queued if not task.request.workers and _age(task.request) > _age(oldest)
         ]
-        for request in dict.fromkeys([*unbegun, youngest]):
+        next_in_line = [task.request for task in queued if task.role is worker.role]
+        younger = [each for each in (*next_in_line, *stuck) if _age(each) > _age(youngest)]
+        for request in dict.fromkeys([*unbegun, *younger, youngest]):
             scheduler.parked[request] = None
             scheduler.start_over(request)
 

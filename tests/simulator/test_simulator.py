@@ -41,6 +41,11 @@ def test_the_promises_hold_through_storms_that_reach_every_path(first):
     assert set(seen) >= {"chunks", "streams", "cut", "refused", "resumed"}
 
 
+@pytest.mark.parametrize("seed", [4285, 4605], ids=["cancelled jobs behind a starved one", "a long queue"])
+def test_full_memory_is_resolved_in_time(seed):
+    assert simulate(seed)["start_over"]
+
+
 def test_a_rank_may_die_before_the_other_has_attached():
     world, role = World(0), {"name": "a", "ranks": 2, "send_pool": 0, "receive_pool": 0}
     world.stormy, config = False, parse_config({"roles": [role]})
