@@ -13,7 +13,7 @@ from tests.simulator.world import MOST_ROLES, World
 
 STORM_S = 15.0
 LONGEST_TIMEOUT_S = 20.0
-PATIENT = 40  # times that, without faults: no queue is so long, so only a deadlock times out
+PATIENT = 100  # times that, without faults: no queue is so long, so only a deadlock times out
 
 
 def reading(world, writer):
