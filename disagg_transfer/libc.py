@@ -13,6 +13,8 @@ from typing import Any
 
 PROT_NONE = 0
 MAP_FIXED = 0x10
+HUGE_PAGE_BYTES = 2 << 20
+_MADV_COLLAPSE = 25
 _MFD_CLOEXEC = 1
 _MREMAP_ONTO_AND_KEEP = 1 | 2 | 4  # MREMAP_MAYMOVE, MREMAP_FIXED, MREMAP_DONTUNMAP
 _SYS_PIDFD_OPEN = 434  # the same on every architecture; glibc wraps it only from 2.36
@@ -22,6 +24,7 @@ _libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def memory_file(name: str) -> int:
@@ -41,6 +44,11 @@ def map_memory(address: int, size: int, protection: int, flags: int, fd: int = -
 
 def unmap_memory(address: int, size: int) -> None:
     _checked(_libc.munmap(address, size))
+
+
+def make_huge(address: int, size: int) -> None:
+    """If the kernel can: from Linux 6.1, and while it finds the memory in large enough pieces."""
+    _libc.madvise(address, size, _MADV_COLLAPSE)
 
 
 def move_page_tables(source: int, target: int, size: int) -> bool:

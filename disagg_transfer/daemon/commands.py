@@ -48,6 +48,14 @@ class Write(Command):
     ranges: list[tuple[int, int, int]]  # local address, remote address, size
 
 
+class Commit(Command):
+    """Allocates more of a pool. Gives None, or why not."""
+
+    segment: int
+    start: int
+    end: int
+
+
 class OpenSegment(Command):
     """Allocates and maps a segment. Gives its window's address, or why not."""
 

@@ -25,10 +25,10 @@ from disagg_transfer.daemon.jobs.stream_room import Spilling, StreamRoom
 from disagg_transfer.daemon.jobs.writing import Writing
 from disagg_transfer.daemon.memory.checks import Checks, Hashing
 from disagg_transfer.daemon.memory.chunks import Chunk, Chunks
-from disagg_transfer.daemon.memory.layout import SAMPLE_BYTES, Layout
+from disagg_transfer.daemon.memory.layout import SAMPLE_BYTES, Layout, commits_lazily
 from disagg_transfer.daemon.memory.leases import Leases
-from disagg_transfer.daemon.memory.overflow import Opening, Overflow
-from disagg_transfer.daemon.memory.pools import Clearing, Pool
+from disagg_transfer.daemon.memory.overflow import Opening, Overflow, Spare
+from disagg_transfer.daemon.memory.pools import Clearing, Committing, Pool
 from disagg_transfer.daemon.memory.segments import Segments
 from disagg_transfer.daemon.memory.slots import Slot, total_size
 from disagg_transfer.daemon.memory.sweep import Sweep
@@ -88,8 +88,16 @@ class DaemonCore:
         self.checks = checks = Checks(name, canary, segments, counters, clock, outbox)
         self.chunks = chunks = Chunks(outbox)
         self.leases = leases = Leases(role.receive_pool_bytes, segments, clock, outbox.ids)
-        self.overflow = overflow = Overflow(role, chunks, segments, checks, counters, outbox)
-        both = overflow, segments, checks, counters, clock, outbox
+        self.overflow = overflow = Overflow(role, chunks, segments, checks, counters, clock, outbox)
+        both = (
+            commits_lazily(me.config, role, me.transport),
+            overflow,
+            segments,
+            checks,
+            counters,
+            clock,
+            outbox,
+        )
         self.send_pool = send = Pool(name, "send_pool", me.send_segment, role.send_pool_bytes, chunks, *both)
         self.receive_pool = receive = Pool(
             name, "receive_pool", me.receive_segment, role.receive_pool_bytes, None, *both
@@ -145,6 +153,9 @@ class DaemonCore:
             ("reserved", Spilling): room.on_spilled,
             ("cleared", Clearing): send.on_cleared,
             ("cleared", Slot): advance.on_cleared,
+            ("committed", Committing): lambda committing, reason: committing.pool.on_committed(
+                committing, reason
+            ),
             ("copied", Copying): inbound.on_copied,
             ("hashed", Hashing): checks.on_hashed,
             ("sealed", JobRecord): jobs.on_sealed,
@@ -155,6 +166,7 @@ class DaemonCore:
             ("changed", Chunk): self._on_chunk_changed,
             ("opened", Opening): overflow.on_opened,
             ("closed", Slot): overflow.on_closed,
+            ("closed", Spare): lambda spare, _: overflow.on_spare_closed(spare),
             ("opened", Grants): grants.on_window_opened,
             ("closed", Grants): grants.on_window_retired,
             ("opened", DataPorts): ports.on_started,
@@ -377,7 +389,7 @@ class DaemonCore:
             self.outbox.commands.append(Reconnect())
         self.grants.tick(self._worker_timeout_s)
         self.inflows.tick(TICK_S, self._worker_timeout_s)
-        for part in (self.jobs, self.inbound, self.pushes, self.borrowing, self.room):
+        for part in (self.jobs, self.inbound, self.pushes, self.borrowing, self.room, self.overflow):
             part.tick()
         for room in (self.send_pool, self.receive_pool, self.overflow):
             room.serve()

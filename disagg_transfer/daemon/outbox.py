@@ -17,6 +17,7 @@ from disagg_transfer.wire.common import Message
 Happening = Literal[
     "reserved",  # a Waiter has its slot, or a refusal
     "cleared",
+    "committed",
     "copied",
     "hashed",
     "sealed",

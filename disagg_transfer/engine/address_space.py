@@ -14,7 +14,6 @@ from disagg_transfer import libc
 # Below where Linux puts programs, heaps and libraries.
 _LOWEST = 0x1000_0000_0000
 _HIGHEST = 0x5000_0000_0000
-_HUGE_PAGE_BYTES = 2 << 20
 # Populating holds a lock that every thread needs to map memory, so it is done a little at a time.
 _STEP_BYTES = 16 << 20
 
@@ -24,9 +23,9 @@ class AddressSpace:
         self._lock = threading.Lock()
         self._next = _LOWEST + _padded(secrets.randbelow(_HIGHEST - _LOWEST))
 
-    def map(self, fd: int, size: int) -> int:
+    def map(self, fd: int, size: int, populate: bool) -> int:
         address = self._reserve(_padded(size))
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE | libc.MAP_FIXED
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE * populate | libc.MAP_FIXED
         try:
             for offset in range(0, size, _STEP_BYTES):
                 step = min(_STEP_BYTES, size - offset)
@@ -52,4 +51,4 @@ class AddressSpace:
 
 
 def _padded(size: int) -> int:
-    return -(-size // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES
+    return -(-size // libc.HUGE_PAGE_BYTES) * libc.HUGE_PAGE_BYTES

@@ -94,10 +94,10 @@ class Engine:
         with contextlib.suppress(_Closed), self._call():
             self._registry.conceal(address)
 
-    def open_window(self, fd: int, size: int) -> int:
+    def open_window(self, fd: int, size: int, populate: bool = True) -> int:
         """Maps the file once more, for Mooncake alone, and returns the address to write to or from."""
         with self._call():
-            return self._registry.open_window(fd, size)
+            return self._registry.open_window(fd, size, populate)
 
     def close_window(self, address: int, *, fence: bool) -> None:
         """With `fence`, no write to or from the window touches the file once this returns.

@@ -36,10 +36,10 @@ class Registry:
                     self._register(address, size)
                 self._published = True
 
-    def open_window(self, fd: int, size: int) -> int:
+    def open_window(self, fd: int, size: int, populate: bool = True) -> int:
         if not 0 < size <= (file_size := os.fstat(fd).st_size):
             raise ValueError(f"a window of {size} bytes does not fit a file of {file_size}")
-        address = self._space.map(fd, size)
+        address = self._space.map(fd, size, populate)
         try:
             self._add(self._windows, address, size)
         except BaseException:

@@ -1,5 +1,6 @@
 """Segments: memory that a daemon owns or borrows, and that its runners map too."""
 
+import errno
 import mmap
 import os
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,9 @@ from disagg_transfer import libc
 from disagg_transfer.config.values import format_size
 from disagg_transfer.errors import ConfigError
 from disagg_transfer.payload.format import Buffer
+from disagg_transfer.pool.availability import available_bytes
+
+_COMMIT_STEP_BYTES = 16 * libc.HUGE_PAGE_BYTES
 
 
 class Segment(Protocol):
@@ -22,23 +26,38 @@ class Segment(Protocol):
 class HostSegment:
     """A memfd: it has no name to leave behind and no /dev/shm limit."""
 
+    lazy_bytes = 0
+
     def __init__(self, descriptor: int, size: int) -> None:
         self.descriptor, self.size = descriptor, size
-        self.view = memoryview(mmap.mmap(descriptor, size))
+        self.view = map_whole(descriptor, size)
         self.address = libc.address_of(self.view)
 
     @classmethod
-    def create(cls, name: str, size: int) -> "HostSegment":
-        """Allocates all of it now, so that a lack of memory is an error here and not a crash later."""
+    def create(cls, name: str, size: int, lazy_bytes: int = 0) -> "HostSegment":
+        """The first `lazy_bytes` must not be touched before they are committed."""
         descriptor = libc.memory_file(f"disagg-{name}")
         try:
-            if size > _available_bytes():
-                raise OSError(0, f"only {format_size(_available_bytes())} of memory is available")
-            os.posix_fallocate(descriptor, 0, size)
-            return cls(descriptor, size)
+            _require(size)
+            os.ftruncate(descriptor, size)
+            segment = cls(descriptor, size)
+            segment.commit(lazy_bytes, size)
         except OSError as error:
             os.close(descriptor)
             raise ConfigError(f"cannot allocate {format_size(size)} for {name}: {error.strerror}") from None
+        segment.lazy_bytes = lazy_bytes
+        return segment
+
+    def commit(self, start: int, end: int) -> None:
+        """Allocates that range, so that a lack of memory is an OSError here and not a crash later."""
+        huge, descriptor = libc.HUGE_PAGE_BYTES, self.descriptor
+        _require(end - start)
+        for first in range(start + -start % huge, end - huge + 1, _COMMIT_STEP_BYTES):
+            pages = range(first, min(first + _COMMIT_STEP_BYTES, end - huge + 1), huge)
+            for offset in pages:  # the kernel makes no huge page where there is none at all
+                os.posix_fallocate(descriptor, offset, 1)
+            libc.make_huge(self.address + first, len(pages) * huge)
+        os.posix_fallocate(descriptor, start, end - start)
 
     def read(self, offset: int, size: int) -> memoryview:
         return self.view[offset : offset + size]
@@ -52,10 +71,18 @@ class HostSegment:
         self.view = memoryview(b"")
 
 
-def _available_bytes() -> int:
-    # The kernel answers an oversized memfd with the out-of-memory killer, not with an error.
-    with open("/proc/meminfo") as lines:
-        return next(int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvailable:"))
+def map_whole(descriptor: int, size: int) -> memoryview:
+    """Where huge pages can be mapped whole. It lasts as long as any view of it."""
+    room = memoryview(mmap.mmap(-1, size + libc.HUGE_PAGE_BYTES, mmap.MAP_PRIVATE))
+    skipped = -libc.address_of(room) % libc.HUGE_PAGE_BYTES
+    view, access = room[skipped : skipped + size], mmap.PROT_READ | mmap.PROT_WRITE
+    libc.map_memory(libc.address_of(view), size, access, mmap.MAP_SHARED | libc.MAP_FIXED, descriptor)
+    return view
+
+
+def _require(size: int) -> None:
+    if size > (available := available_bytes()):
+        raise OSError(errno.ENOMEM, f"only {format_size(available)} of memory is available")
 
 
 class Span:

@@ -1,7 +1,6 @@
 """A segment in host memory, as a runner maps it."""
 
 import logging
-import mmap
 import os
 import weakref
 from functools import cached_property
@@ -12,7 +11,7 @@ import numpy as np
 from disagg_transfer import libc
 from disagg_transfer.errors import DisaggError
 from disagg_transfer.payload import gpu
-from disagg_transfer.pool.segment import HostSegment
+from disagg_transfer.pool.segment import HostSegment, map_whole
 from disagg_transfer.runner.slot_view import SlotView
 from disagg_transfer.wire.common import Extent
 
@@ -45,8 +44,8 @@ class HostMapping:
         return SlotView.of(self._segment.descriptor, extent, hold, libc.address_of(self._unpinned))
 
     @cached_property
-    def _unpinned(self) -> mmap.mmap:
-        return mmap.mmap(self._segment.descriptor, self._segment.size)
+    def _unpinned(self) -> memoryview:
+        return map_whole(self._segment.descriptor, self._segment.size)
 
     def shared(self, extent: Extent, hold: object) -> memoryview:
         """In the lasting mapping, whose pages stay faulted in. Every view of it keeps `hold`."""

@@ -28,16 +28,23 @@ class SlotView(mmap.mmap):
     _descriptor: int
     _extent: Extent
     _lead: int  # from the start of its first page
+    _pages: slice  # of this mapping, placed so that the file's huge pages can be mapped whole
     _start: int
+    _size: int
     _lender: int | None  # while it writes through: where its page tables came from
 
     @classmethod
     def of(cls, descriptor: int, extent: Extent, hold: object, lender: int | None = None) -> "SlotView":
         """`lender` is the address of a shared mapping of the whole file, for a view that writes through."""
         lead = extent.offset % mmap.PAGESIZE
-        view = cls(-1, lead + extent.size, mmap.MAP_PRIVATE)  # given the file, it would keep a descriptor
+        size, step = lead + extent.size, libc.HUGE_PAGE_BYTES
+        step = step if size >= step else mmap.PAGESIZE
+        view = cls(
+            -1, size + step - mmap.PAGESIZE, mmap.MAP_PRIVATE
+        )  # given the file, it would keep a descriptor
+        skipped = (extent.offset - lead - (base := libc.address_of(view))) % step
         view._hold, view._descriptor, view._extent, view._lead = hold, descriptor, extent, lead
-        view._start = libc.address_of(view)
+        view._pages, view._start, view._size = slice(skipped, skipped + size), base + skipped, size
         view._lender = None if lender is None else lender + extent.offset - lead
         view._map(view._start, mmap.MAP_PRIVATE if lender is None else mmap.MAP_SHARED)
         if view._lender is not None:
@@ -47,7 +54,7 @@ class SlotView(mmap.mmap):
 
     @property
     def data(self) -> memoryview:
-        return memoryview(self)[self._lead :]
+        return memoryview(self)[self._pages][self._lead :]
 
     @property
     def address(self) -> int:
@@ -67,19 +74,19 @@ class SlotView(mmap.mmap):
         """Has the kernel copy every page."""
         self.stop_writing_through()
         try:
-            self.madvise(_MADV_POPULATE_WRITE)
+            self.madvise(_MADV_POPULATE_WRITE, self._pages.start, self._size)
         except OSError:  # Linux before 5.14
-            np.frombuffer(self, np.uint8)[:: mmap.PAGESIZE] |= 0
+            np.frombuffer(self, np.uint8)[self._pages][:: mmap.PAGESIZE] |= 0
         _in_slots.pop(id(self), None)
 
     def _move_page_tables(self, source: int, target: int) -> None:
         """Faulting a fresh mapping's pages in would cost more than the copy that `job.empty` saves."""
-        if _kernel_moves_page_tables() and not libc.move_page_tables(source, target, len(self)):
+        if _kernel_moves_page_tables() and not libc.move_page_tables(source, target, self._size):
             self._map(target, mmap.MAP_SHARED)
 
     def _map(self, address: int, sharing: int) -> None:
         offset = self._extent.offset - self._lead
-        libc.map_memory(address, len(self), _READ_WRITE, sharing | libc.MAP_FIXED, self._descriptor, offset)
+        libc.map_memory(address, self._size, _READ_WRITE, sharing | libc.MAP_FIXED, self._descriptor, offset)
 
 
 @cache

@@ -62,7 +62,7 @@ class Worker:
         layout, (send, receive) = Layout.of(cores.config, role), (next(cores.ids), next(cores.ids))
         self.memory = {send: Memory(layout.send_bytes), receive: Memory(layout.receive_bytes)}
         windows = {segment: segment << _SEGMENT_BITS for segment in self.memory}
-        me = Identity(cores.config, role, Origin(name, send, name, name), 1, "tcp", send, receive, "", 0)
+        me = Identity(cores.config, role, Origin(name, send, name, name), 1, "rdma", send, receive, "", 0)
         core_type = PerturbingCore if cores.config.perturbation.probability else DaemonCore
         self.core = core_type(me, self.memory, windows, name, random.Random(name), cores.now)
         self.outbox, self.counters = self.core.outbox, self.core.counters

@@ -14,7 +14,10 @@ def pool():
         parse_config({"roles": [{"name": "a", "send_pool": "100KiB", "receive_pool": 0, "overflow": 0}]}),
     )
     Controller(world, config)
-    return Daemon(world, config, config.roles[0], "a-0", "here").core.send_pool
+    daemon = Daemon(world, config, config.roles[0], "a-0", "here")
+    pool = daemon.core.send_pool
+    pool.committed_bytes = daemon.memory.segments[pool.segment].committed_bytes = pool.size
+    return pool
 
 
 def reserve(pool, *sizes):

@@ -10,6 +10,7 @@ def check(daemon):
     assert len(core.inbound.under_way) <= transfer.max_receives + daemon.advance_slots
     assert len(core.jobs.open) <= daemon.role.concurrency
     assert 0 <= core.overflow.used_bytes <= daemon.role.overflow_bytes
+    assert sum(spare.size for spare in core.overflow.spares) <= daemon.role.overflow_bytes
     for pool in (core.send_pool, core.receive_pool):
         assert not (pool.blocks or pool.allocator.used_bytes) or pool.audit() is None
     memory_bytes = daemon.role.send_pool_bytes + daemon.role.overflow_bytes
@@ -50,5 +51,5 @@ def check_empty(daemon):
         "waiters": core.send_pool.line or core.receive_pool.line or core.reservations.waiting,
     }
     assert not [name for name, left in leftovers.items() if left], f"{daemon.name} leaked: {leftovers}"
-    assert len(daemon.memory.windows) == 2
+    assert len(daemon.memory.windows) == 2 + len(core.overflow.spares)
     assert len(core.grants.open) in (0, daemon.advance_slots), "advance slots were lost"

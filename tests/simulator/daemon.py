@@ -27,8 +27,11 @@ class Daemon(Process):
         self.start_id, send, receive = (next(world.ids) for _ in range(3))
         self.memory = memory = Memory(self)
         layout = Layout.of(config, role)
-        sizes = {send: layout.send_bytes, receive: layout.receive_bytes}
-        windows = {segment: memory.allocate(segment, size) for segment, size in sizes.items()}
+        sizes = {
+            send: (layout.send_bytes, role.send_pool_bytes),
+            receive: (layout.receive_bytes, role.receive_pool_bytes),
+        }
+        windows = {segment: memory.allocate(segment, *size) for segment, size in sizes.items()}
         me = Identity(
             config, role, Origin(name, self.start_id, name, name), 1, "tcp", send, receive, "", 50_000
         )
@@ -42,6 +45,7 @@ class Daemon(Process):
             **dict.fromkeys((commands.Hash, commands.Clear, commands.Copy), memory.work),
             commands.StartEngine: memory.start_engine,
             commands.Write: memory.write,
+            commands.Commit: memory.commit,
             commands.OpenSegment: memory.open_segment,
             commands.CloseSegment: memory.close_segment,
             commands.OpenWindow: memory.open_window,

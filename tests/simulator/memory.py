@@ -6,14 +6,16 @@ from disagg_transfer.daemon import commands
 
 
 class Segment:
-    def __init__(self, size):
+    def __init__(self, size, lazy_bytes):
         self.size, self.view = size, memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        self.committed_bytes, self.lazy_bytes = 0, lazy_bytes
 
     def read(self, offset, size):
+        assert max(offset, self.committed_bytes) >= min(offset + size, self.lazy_bytes), "uncommitted memory"
         return self.view[offset : offset + size]
 
     def write(self, offset, data):
-        self.view[offset : offset + len(data)] = data
+        self.read(offset, len(data))[:] = data
 
 
 class Memory:
@@ -25,8 +27,8 @@ class Memory:
         self.admitted = frozenset()
         self.listening = False
 
-    def allocate(self, segment, size):
-        self.segments[segment] = self._world.segments[segment] = Segment(size)
+    def allocate(self, segment, size, lazy_bytes=0):
+        self.segments[segment] = self._world.segments[segment] = Segment(size, lazy_bytes)
         return self._open_window(segment)
 
     def work(self, command):
@@ -48,6 +50,16 @@ class Memory:
                 del self.exposed[address]
             case commands.Admit(hosts):
                 self.admitted = hosts
+
+    def commit(self, command):
+        def commit():
+            assert command.start == self.segments[command.segment].committed_bytes < command.end
+            if self._world.fault(0.1):
+                return "out of memory"
+            self.segments[command.segment].committed_bytes = command.end
+            return None
+
+        self._later(command, commit)
 
     def open_segment(self, command):
         if self._world.fault(0.02):

@@ -32,10 +32,10 @@ class Executor:
         self._hashers = ThreadPoolExecutor(4 * _HASH_THREADS, "hash")
         self._mappers = ThreadPoolExecutor(4, "map")
 
-    def open_pool(self, segment: int, name: str, size: int, device: str) -> int:
+    def open_pool(self, segment: int, name: str, size: int, lazy_bytes: int, device: str) -> int:
         """Blocks. Returns the pool's address for Mooncake."""
         if device == "cpu":
-            return self._open_host(segment, name, size)
+            return self._open_host(segment, name, size, lazy_bytes)
         self.segments[segment] = memory = DeviceSegment(name, size)
         self._engine.add_foreign(memory.address, size)
         return memory.address
@@ -126,6 +126,11 @@ class Executor:
 
         self._run(self._writers, command, push)
 
+    def commit(self, command: commands.Commit) -> None:
+        self._run(
+            self._mappers, command, _or_reason, self._host(command.segment).commit, command.start, command.end
+        )
+
     def open_segment(self, command: commands.OpenSegment) -> None:
         self._run(
             self._mappers, command, _or_reason, self._open_host, command.segment, "overflow", command.size
@@ -142,10 +147,7 @@ class Executor:
         self._run(self._mappers, command, close)
 
     def open_window(self, command: commands.OpenWindow) -> None:
-        segment = self._host(command.segment)
-        self._run(
-            self._mappers, command, _or_reason, self._engine.open_window, segment.descriptor, segment.size
-        )
+        self._run(self._mappers, command, _or_reason, self._open_window, self._host(command.segment))
 
     def retire_window(self, command: commands.RetireWindow) -> None:
         self._run(self._mappers, command, lambda: self._engine.close_window(command.window, fence=True))
@@ -162,15 +164,18 @@ class Executor:
         log.info("Mooncake listens at %s, over %s", session, self._engine.transport)
         return session
 
-    def _open_host(self, segment: int, name: str, size: int) -> int:
-        memory = HostSegment.create(name, size)
+    def _open_host(self, segment: int, name: str, size: int, lazy_bytes: int = 0) -> int:
+        memory = HostSegment.create(name, size, lazy_bytes)
         try:
-            window = self._engine.open_window(memory.descriptor, size)
+            window = self._open_window(memory)
         except ConfigError:
             memory.close()
             raise
         self.segments[segment] = memory
         return window
+
+    def _open_window(self, memory: HostSegment) -> int:
+        return self._engine.open_window(memory.descriptor, memory.size, populate=not memory.lazy_bytes)
 
     def _host(self, segment: int) -> HostSegment:
         memory = self.segments[segment]
@@ -196,8 +201,10 @@ class Executor:
         future.add_done_callback(finished)
 
 
-def _or_reason(open_something: Callable[..., int], *arguments: Any) -> int | str:
+def _or_reason(open_something: Callable[..., int | None], *arguments: Any) -> int | str | None:
     try:
         return open_something(*arguments)
-    except (ConfigError, OSError) as error:
+    except ConfigError as error:
         return str(error)
+    except OSError as error:
+        return error.strerror

@@ -23,7 +23,7 @@ from disagg_transfer.daemon.io.options import WorkerOptions
 from disagg_transfer.daemon.io.own_address import default_host, network_identity
 from disagg_transfer.daemon.io.supervisor import Supervisor, gpus_of_rank
 from disagg_transfer.daemon.io.unix import UnixLink, UnixListener
-from disagg_transfer.daemon.memory.layout import Layout
+from disagg_transfer.daemon.memory.layout import Layout, commits_lazily
 from disagg_transfer.engine import Engine, check_host
 from disagg_transfer.engine.finding import require
 from disagg_transfer.errors import ConfigError, DisaggError, ProtocolError
@@ -138,9 +138,14 @@ class DaemonServer:
         self._executor = executor = Executor(engine, config.transfer.max_sends, self._complete)
         stack.callback(executor.close)
         send, receive = secrets.getrandbits(62), secrets.getrandbits(62)
+        lazily, device = commits_lazily(config, role, engine.transport), role.pool_device
         windows = {
-            send: executor.open_pool(send, "send_pool", layout.send_bytes, role.pool_device),
-            receive: executor.open_pool(receive, "receive_pool", layout.receive_bytes, role.pool_device),
+            send: executor.open_pool(
+                send, "send_pool", layout.send_bytes, role.send_pool_bytes * lazily, device
+            ),
+            receive: executor.open_pool(
+                receive, "receive_pool", layout.receive_bytes, role.receive_pool_bytes * lazily, device
+            ),
         }
         # If every hop needs it, a fault should show at once.
         session = executor.start_engine_now() if cuda or not config.transfer.same_host else ""
@@ -166,6 +171,7 @@ class DaemonServer:
             commands.Copy: executor.work,
             commands.StartEngine: executor.start_engine,
             commands.Write: executor.write,
+            commands.Commit: executor.commit,
             commands.OpenSegment: executor.open_segment,
             commands.CloseSegment: executor.close_segment,
             commands.OpenWindow: executor.open_window,

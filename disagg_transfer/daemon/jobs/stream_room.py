@@ -185,7 +185,7 @@ class StreamRoom:
             if pool.overflow_now(Waiter(slab_bytes, Spilling(writer, waiter))):
                 return True
         if slot := slot or (None if stream.lacks_a_reader else pool.take(size)):
-            serve(waiter, slot, self._outbox)
+            pool.hand_over(slot, waiter)
         return slot is not None
 
     def _inline_room(self, stream: Stream) -> float:

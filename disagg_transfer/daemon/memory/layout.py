@@ -34,6 +34,17 @@ def joint_size(sizes: Sequence[int]) -> int:
     return sum(map(footprint, sizes[:-1])) + sizes[-1]
 
 
+def commits_lazily(config: Config, role: RoleConfig, transport: str) -> bool:
+    """RDMA registers a pool whole, a GPU's runner pins any that it maps, and a perturbation cannot wait."""
+    is_pinned = any(each.device == "cuda" for each in config.roles)
+    return (
+        transport == "tcp"
+        and role.pool_device == "cpu"
+        and not is_pinned
+        and not config.perturbation.probability
+    )
+
+
 @dataclass(frozen=True)
 class Layout:
     send_bytes: int

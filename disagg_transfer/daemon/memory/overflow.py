@@ -2,11 +2,12 @@
 
 An output must never wait for the budget that inputs hold, since they are freed only when it is staged.
 So outputs go first, inputs that are not alone leave them half, and an output that still cannot fit fails.
+Making a segment costs several times as much as filling it, so a freed one is kept for a while as a spare.
 """
 
 import logging
 
-from disagg_transfer.basics import Entity
+from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.canary.patterns import GUARD_BYTES
 from disagg_transfer.config import RoleConfig
 from disagg_transfer.config.values import format_size
@@ -23,9 +24,20 @@ from disagg_transfer.wire.worker import Counters
 log = logging.getLogger(__name__)
 
 
+SPARE_S = 10.0
+_SPARES = 8  # each keeps a descriptor open in every runner
+_SLACK = 1 / 8  # by which a spare may be larger than what it is used for
+
+
 class Opening(Entity):
     slot: Slot
     waiter: Waiter
+
+
+class Spare(Entity):
+    segment: int
+    size: int
+    since: float
 
 
 class Overflow:
@@ -36,15 +48,20 @@ class Overflow:
         segments: Segments,
         checks: Checks,
         counters: Counters,
+        clock: Clock,
         outbox: Outbox,
     ) -> None:
         self._role, self._segments, self._checks = role.name, segments, checks
-        self._cache, self._counters, self._outbox = cache, counters, outbox
+        self._cache, self._counters, self._clock, self._outbox = cache, counters, clock, outbox
         self.budget_bytes, self.used_bytes = role.overflow_bytes, 0
         self.outputs_waiting: dict[Waiter, None] = {}
         self._inputs_waiting: dict[Waiter, None] = {}
         self._inputs: dict[int, Slot] = {}  # by segment
         self._warned: set[str] = set()
+        self._sizes: dict[int, int] = {}  # by segment in use: the largest slot that it can hold
+        self.spares: list[Spare] = []  # oldest first
+        self._closing = 0  # spares
+        self._unopened: list[Opening] = []  # until those have closed
 
     @property
     def free_bytes(self) -> int:
@@ -92,14 +109,27 @@ class Overflow:
         if isinstance(window, int):
             self._segments.windows[slot.segment] = window
             serve(opening.waiter, self._checks.guard(slot), self._outbox)
+        elif self.spares or self._closing:
+            while self.spares:
+                self._close_oldest_spare()
+            self._unopened.append(opening)
         else:
             self._inputs.pop(slot.segment, None)
+            del self._sizes[slot.segment]
             serve(opening.waiter, Failure("overloaded", window), self._outbox)
             self.on_closed(slot, None)
 
     def on_closed(self, slot: Slot, _: None) -> None:
         self.used_bytes -= slot.size
         self.serve()
+
+    def on_spare_closed(self, spare: Spare) -> None:
+        self._closing -= 1
+        self._open_unopened()
+
+    def tick(self) -> None:
+        while self.spares and self.spares[0].since <= self._clock.now - SPARE_S:
+            self._close_oldest_spare()
 
     def _warn(self, waiter: Waiter, setting: str, pool_bytes: int) -> None:
         if pool_bytes and setting not in self._warned:
@@ -118,18 +148,52 @@ class Overflow:
         )
 
     def _open(self, waiter: Waiter, is_input: bool) -> None:
-        slot = Slot(next(self._outbox.ids), GUARD_BYTES, waiter.size, self._give_back, temporary=True)
-        self.used_bytes += slot.size
+        size = waiter.size
+        spare = next((each for each in self.spares if size <= each.size <= size * (1 + _SLACK)), None)
+        segment = spare.segment if spare else next(self._outbox.ids)
+        slot = Slot(segment, GUARD_BYTES, size, self._give_back, temporary=True)
+        self.used_bytes += size
         self._counters.overflows += 1
+        self._sizes[segment] = spare.size if spare else size
         if is_input:
-            self._inputs[slot.segment] = slot
-        size = whole_pages(footprint(slot.size))
-        self._outbox.start(OpenSegment(slot.segment, size), Event("opened", Opening(slot, waiter)))
+            self._inputs[segment] = slot
+        if spare:
+            self.spares.remove(spare)
+            serve(waiter, self._checks.guard(slot), self._outbox)
+            return
+        while (
+            self.spares
+            and sum(self._sizes.values()) + sum(each.size for each in self.spares) > self.budget_bytes
+        ):
+            self._close_oldest_spare()
+        self._unopened.append(Opening(slot, waiter))
+        self._open_unopened()
+
+    def _open_unopened(self) -> None:
+        while self._unopened and not self._closing:
+            opening = self._unopened.pop(0)
+            command = OpenSegment(opening.slot.segment, whole_pages(footprint(opening.slot.size)))
+            self._outbox.start(command, Event("opened", opening))
 
     def _give_back(self, slot: Slot) -> None:
         """Closing the window of an unconfirmed push is a fence of its own, so these need no quarantine."""
-        self._checks.record(self._checks.check_guards(slot))
-        self._segments.unshare(slot.segment)
+        self._checks.record(violation := self._checks.check_guards(slot))
         self._inputs.pop(slot.segment, None)
-        window = self._segments.windows.pop(slot.segment)
-        self._outbox.start(CloseSegment(slot.segment, window, slot.unconfirmed), Event("closed", slot))
+        size = self._sizes.pop(slot.segment)
+        if slot.unconfirmed or violation:
+            self._close(slot.segment, slot.unconfirmed, slot)
+            return
+        self.spares.append(Spare(slot.segment, size, self._clock.now))
+        if len(self.spares) > _SPARES:
+            self._close_oldest_spare()
+        self._outbox.post(Event("closed", slot))
+
+    def _close_oldest_spare(self) -> None:
+        spare = self.spares.pop(0)
+        self._closing += 1
+        self._close(spare.segment, False, spare)
+
+    def _close(self, segment: int, fence: bool, about: Slot | Spare) -> None:
+        self._segments.unshare(segment)
+        command = CloseSegment(segment, self._segments.windows.pop(segment), fence)
+        self._outbox.start(command, Event("closed", about))

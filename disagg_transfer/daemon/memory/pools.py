@@ -1,18 +1,21 @@
 """The send pool and the receive pool: who gets a slot, and who waits."""
 
+from collections import deque
 from itertools import accumulate
 
 from disagg_transfer import libc
 from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.canary import patterns
 from disagg_transfer.canary.patterns import GUARD_BYTES
+from disagg_transfer.config.values import format_size
+from disagg_transfer.daemon.commands import Commit
 from disagg_transfer.daemon.memory.checks import Checks
 from disagg_transfer.daemon.memory.chunks import Chunks
 from disagg_transfer.daemon.memory.layout import footprint
 from disagg_transfer.daemon.memory.overflow import Overflow
 from disagg_transfer.daemon.memory.segments import Segments
 from disagg_transfer.daemon.memory.slots import Slot, Waiter, drop, serve
-from disagg_transfer.daemon.outbox import Outbox
+from disagg_transfer.daemon.outbox import Event, Outbox
 from disagg_transfer.pool.allocator import Allocator, Block
 from disagg_transfer.pool.ranges import Ranges
 from disagg_transfer.wire.common import Failure, Violation
@@ -26,6 +29,14 @@ class Clearing(Entity):
     waiter: Waiter | None  # None if it is being given back
 
 
+class Committing(Entity):
+    pool: "Pool"
+    slot: Slot
+    waiter: Waiter
+    zeroed: bool
+    end: int
+
+
 class Pool:
     """Only the send pool has a `cache`, whose chunks it evicts when it needs their room."""
 
@@ -36,6 +47,7 @@ class Pool:
         segment: int,
         size: int,
         cache: Chunks | None,
+        commits_lazily: bool,
         overflow: Overflow,
         segments: Segments,
         checks: Checks,
@@ -51,6 +63,8 @@ class Pool:
         self.blocks: dict[Slot, Block] = {}
         self.line: dict[Waiter, None] = {}
         self.watched: tuple[int, int] | None = None  # the free space that holds a pattern
+        self.committed_bytes = 0 if commits_lazily else size  # from its start; the rest must not be touched
+        self._committing: deque[Committing] = deque()
         self._serving = False  # an eviction gives a slot back meanwhile
         self._high_water = self._watch_from = 0
         self._books_were_wrong = False
@@ -76,12 +90,44 @@ class Pool:
             self.serve()
 
     def reserve_now(self, size: int) -> Slot | None:
-        """A slot if nobody is waiting and there is room."""
+        """A slot if nobody is waiting and there is room. It must go through `hand_over`."""
         return None if self.line else self.take(size)
 
     def take(self, size: int) -> Slot | None:
         """The same, past those who wait. A running job's chunk must not queue behind what needs its end."""
         return None if footprint(size) > self.allocator.size else self._allocate(size)
+
+    def hand_over(self, slot: Slot, waiter: Waiter, zeroed: bool = False) -> None:
+        """Serves the waiter once there is memory behind the slot."""
+        end = slot.offset - GUARD_BYTES + footprint(slot.size)
+        if end > self.committed_bytes and not slot.temporary:
+            self._committing.append(
+                Committing(self, slot, waiter, zeroed, min(end + -end % libc.HUGE_PAGE_BYTES, self.size))
+            )
+            if len(self._committing) == 1:
+                self._commit(self._committing[0])
+        elif zeroed:
+            self._gives_zeros = slot.zeroed = True
+            written = self._written.within(slot.offset, slot.offset + slot.size)
+            self._segments.clear(self.segment, written, Clearing(slot, waiter))
+        else:
+            serve(waiter, slot, self._outbox)
+
+    def on_committed(self, done: Committing, reason: str | None) -> None:
+        _, *others = self._committing
+        self._committing.clear()
+        self.committed_bytes = self.committed_bytes if reason else done.end
+        for each in others if reason else (done, *others):
+            if each.end <= self.committed_bytes:
+                self._checks.guard(each.slot)
+            self.hand_over(each.slot, each.waiter, each.zeroed)
+        if reason:
+            size = format_size(done.slot.size)
+            failure = Failure(
+                "overloaded", f"cannot allocate {size} of {self._setting} on {self._worker}: {reason}"
+            )
+            serve(done.waiter, None if done.zeroed else failure, self._outbox)
+            drop([done.slot])
 
     def overflow_now(self, waiter: Waiter) -> bool:
         """Whether overflow has room at once. Then the waiter will be served."""
@@ -90,9 +136,7 @@ class Pool:
     def reserve_zeros(self, waiter: Waiter) -> None:
         """As `reserve_now`, for a slot that may be handed on unwritten. It waits only for clearing."""
         if slot := self.reserve_now(waiter.size):
-            self._gives_zeros = slot.zeroed = True
-            written = self._written.within(slot.offset, slot.offset + slot.size)
-            self._segments.clear(self.segment, written, Clearing(slot, waiter))
+            self.hand_over(slot, waiter, zeroed=True)
         elif self._clearing:
             self._after_clearing.append(waiter)
         else:
@@ -140,7 +184,7 @@ class Pool:
                 break
             del self.line[waiter]
             if slot:
-                serve(waiter, slot, self._outbox)
+                self.hand_over(slot, waiter)
             else:
                 self._overflow.reserve(waiter, self._setting, self.size)
         self._serving = False
@@ -161,7 +205,8 @@ class Pool:
     def watch_next(self, size: int) -> None:
         """Fills the next piece of free space with a pattern."""
         self.check_watched()
-        ranges = self.allocator.free_ranges
+        limit = self.committed_bytes
+        ranges = [(start, min(end, limit)) for start, end in self.allocator.free_ranges if start < limit]
         ahead = ((max(start, self._watch_from), end) for start, end in ranges if end > self._watch_from)
         start, end = next(ahead, ranges[0] if ranges else (0, 0))
         if size := min(size, end - start, patterns.WATCH_BYTES):
@@ -198,7 +243,11 @@ class Pool:
         self._high_water = max(self._high_water, end)
         slot = Slot(self.segment, block.offset + GUARD_BYTES, size, self._give_back)
         self.blocks[slot] = block
-        return self._checks.guard(slot)
+        return self._checks.guard(slot) if end <= self.committed_bytes else slot
+
+    def _commit(self, committing: Committing) -> None:
+        command = Commit(self.segment, self.committed_bytes, committing.end)
+        self._outbox.start(command, Event("committed", committing))
 
     def _give_back(self, slot: Slot) -> None:
         self._checks.record(self._checks.check_guards(slot))

@@ -10,7 +10,7 @@ from disagg_transfer.daemon.memory.checks import Checks
 from disagg_transfer.daemon.memory.layout import joint_size
 from disagg_transfer.daemon.memory.pools import Pool
 from disagg_transfer.daemon.memory.segments import Segments
-from disagg_transfer.daemon.memory.slots import Payload, Slot, Waiter, drop, hold, serve
+from disagg_transfer.daemon.memory.slots import Payload, Slot, Waiter, drop, hold
 from disagg_transfer.daemon.outbox import Event, Outbox
 from disagg_transfer.daemon.transfer.advance_grants import AdvanceGrants
 from disagg_transfer.daemon.transfer.borrowing import Borrowing
@@ -174,7 +174,7 @@ class Inbound:
             if is_full and not arrival.urgent:
                 return
             if slot := self._pool.take(waiter.size):
-                serve(waiter, slot, self._outbox)
+                self._pool.hand_over(slot, waiter)
             elif not (arrival.urgent and self._pool.overflow_now(waiter)):
                 is_full = True
                 continue
