@@ -6,26 +6,30 @@ It needs three times the largest size in free memory, and exits with status 1 if
 
 import argparse
 import contextlib
-import io
 import re
+import statistics
 import sys
-import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from benchmarks.pipelines import quiet_cluster
 from disagg_transfer import Job
+from disagg_transfer.daemon.memory.overflow import SPARE_S
 from disagg_transfer.limits import MIB
 from tests.support.cluster import Cluster, role
 
 POOL_MIB = 256
 OWN_MEMORY_GOAL_MIB = 150
+RESIDENT_GOAL_MIB = 120
 SLACK_MIB = 32  # threads and buffers that a daemon makes at its first large transfer
-LINEAR_WITHIN = 1.5
+LINEAR_WITHIN = REPEATED_WITHIN = 1.5
+REPEATED_MIB, ROUNDS = 1024, 5
 
 
 class Row(NamedTuple):
@@ -72,6 +76,7 @@ def measure(cluster: Cluster, size_mib: int) -> Row:
         request = cluster.client.submit({}, params={"size": size_mib * MIB})
         result = request.result()
         cluster.wait_until_empty()
+        time.sleep(SPARE_S + 1)
     finally:
         done.set()
         watcher.join()
@@ -81,37 +86,63 @@ def measure(cluster: Cluster, size_mib: int) -> Row:
     )
 
 
+@contextlib.contextmanager
+def started(pool_mib: int, overflow_mib: int) -> Iterator[Cluster]:
+    sizes = dict.fromkeys(("send_pool", "receive_pool"), pool_mib * MIB) | {"overflow": overflow_mib * MIB}
+    with quiet_cluster() as cluster:
+        yield cluster.start(
+            role("a", "benchmarks.overflow:produce", **sizes),
+            role("b", "benchmarks.overflow:consume", **sizes),
+        )
+
+
+def hop_s(cluster: Cluster, size_mib: int) -> float:
+    result = cluster.client.run({}, params={"size": size_mib * MIB})
+    assert result["intact"]
+    return float(result["hop_s"])
+
+
+def repeated_hops_s() -> list[float]:
+    """Medians in overflow and in a pool, which take turns after one to warm up."""
+    with started(POOL_MIB, 2 * REPEATED_MIB) as small, started(REPEATED_MIB + 1, 0) as large:
+        rounds = [[hop_s(cluster, REPEATED_MIB) for cluster in (small, large)] for _ in range(ROUNDS + 1)]
+    return list(map(statistics.median, zip(*rounds[1:], strict=True)))
+
+
+def resident_with_default_pools_mib() -> float:
+    with started(POOL_MIB, 0) as cluster:
+        for _ in range(500):
+            hop_s(cluster, 2)
+        return max(mib_in(f"/proc/{cluster.processes[name].pid}/status", "VmRSS") for name in ("a-0", "b-0"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", metavar="MIB", type=int, nargs="*", default=[640, 1280, 2560, 5120])
     sizes = sorted(parser.parse_args().sizes)
     if sizes[0] <= POOL_MIB:
         parser.error(f"each size must be larger than the pools, of {POOL_MIB} MiB")
-    pools = dict.fromkeys(("send_pool", "receive_pool"), POOL_MIB * MIB) | {"overflow": 2 * sizes[-1] * MIB}
     rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        cluster = Cluster(folder)
-        try:
-            cluster.start(
-                role("a", "benchmarks.overflow:produce", **pools),
-                role("b", "benchmarks.overflow:consume", **pools),
+    with started(POOL_MIB, 2 * sizes[-1]) as cluster:
+        print("payload MiB   hop s   s per GiB   intact   daemon's own MiB   not given back MiB")
+        for size_mib in sizes:
+            rows.append(row := measure(cluster, size_mib))
+            print(
+                f"{size_mib:11}{row.hop_s:8.2f}{row.hop_s / size_mib * 1024:12.2f}{row.intact!s:>9}"
+                f"{row.own_mib:19.0f}{row.left_mib:21.0f}"
             )
-            print("payload MiB   hop s   s per GiB   intact   daemon's own MiB   not given back MiB")
-            for size_mib in sizes:
-                rows.append(row := measure(cluster, size_mib))
-                print(
-                    f"{size_mib:11}{row.hop_s:8.2f}{row.hop_s / size_mib * 1024:12.2f}{row.intact!s:>9}"
-                    f"{row.own_mib:19.0f}{row.left_mib:21.0f}"
-                )
-        except BaseException:
-            cluster.stop()  # prints the logs
-            raise
-        with contextlib.redirect_stdout(io.StringIO()):
-            cluster.stop()
+    in_overflow_s, in_pool_s = repeated_hops_s()
+    print(
+        f"{REPEATED_MIB} MiB again and again: {in_overflow_s:.2f} s in overflow, {in_pool_s:.2f} s in a pool"
+    )
+    resident_mib = resident_with_default_pools_mib()
+    print(f"a daemon that moves 2 MiB payloads through default pools holds {resident_mib:.0f} MiB")
     first, last = rows[0], rows[-1]
     goals = {
         "intact over TCP": all(row.intact for row in rows),
         "time linear in size": last.hop_s / last.size_mib <= LINEAR_WITHIN * first.hop_s / first.size_mib,
+        "a repeated payload costs little more than in a pool": in_overflow_s <= REPEATED_WITHIN * in_pool_s,
+        f"small payloads need under {RESIDENT_GOAL_MIB} MiB": resident_mib < RESIDENT_GOAL_MIB,
         "memory given back": all(row.left_mib < SLACK_MIB for row in rows),
         f"a daemon's own memory under {OWN_MEMORY_GOAL_MIB} MiB": max(row.own_mib for row in rows)
         < OWN_MEMORY_GOAL_MIB,
