@@ -161,11 +161,7 @@ class Overflow:
             self.spares.remove(spare)
             serve(waiter, self._checks.guard(slot), self._outbox)
             return
-        while (
-            self.spares
-            and sum(self._sizes.values()) + sum(each.size for each in self.spares) > self.budget_bytes
-        ):
-            self._close_oldest_spare()
+        self._trim_spares()
         self._unopened.append(Opening(slot, waiter))
         self._open_unopened()
 
@@ -184,9 +180,13 @@ class Overflow:
             self._close(slot.segment, slot.unconfirmed, slot)
             return
         self.spares.append(Spare(slot.segment, size, self._clock.now))
-        if len(self.spares) > _SPARES:
-            self._close_oldest_spare()
+        self._trim_spares()
         self._outbox.post(Event("closed", slot))
+
+    def _trim_spares(self) -> None:
+        room = self.budget_bytes - sum(self._sizes.values())
+        while len(self.spares) > _SPARES or sum(each.size for each in self.spares) > max(room, 0):
+            self._close_oldest_spare()
 
     def _close_oldest_spare(self) -> None:
         spare = self.spares.pop(0)
