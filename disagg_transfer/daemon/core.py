@@ -166,7 +166,7 @@ class DaemonCore:
             ("changed", Chunk): self._on_chunk_changed,
             ("opened", Opening): overflow.on_opened,
             ("closed", Slot): overflow.on_closed,
-            ("closed", Spare): lambda spare, _: overflow.on_spare_closed(spare),
+            ("closed", Spare): overflow.on_spare_closed,
             ("opened", Grants): grants.on_window_opened,
             ("closed", Grants): grants.on_window_retired,
             ("opened", DataPorts): ports.on_started,

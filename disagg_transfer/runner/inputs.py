@@ -116,6 +116,5 @@ class Inputs:
             if not listed:
                 whole[name(source)] = values
                 ancestors[name(source)] = set(map(name, self._graph.ancestors[source]))
-        return Merged(
-            whole, ancestors, [each for each in self._by_source() if each not in whole | self._late]
-        )
+        in_parts = [each for each, given in self._by_source().items() if isinstance(given, list)]
+        return Merged(whole, ancestors, in_parts)

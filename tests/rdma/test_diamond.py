@@ -1,28 +1,19 @@
-import time
-
 import pytest
 
 from benchmarks.soak_roles import is_right
 from tests.faults.pipeline import MIB, NEVER
 from tests.graphs.traffic import checking_roles, plan
-from tests.support.cluster import wait_until
+from tests.rdma.starting import start_on
 
 pytestmark = [pytest.mark.rdma, pytest.mark.slow]
 
 WORKERS = ("a-0", "b-0", "c-0", "c-1", "d-0")
-EMULATED_START_S = 270
 
 
 def test_a_killed_branch_does_not_run_the_other_again(cluster, soft_roce):
     sections = {"transfer": {"transport": "rdma"}, "security": {"insecure": True}}
-    cluster.configure(*checking_roles(), controller={"worker_timeout": NEVER}, **sections).start_controller()
-    for name in WORKERS:
-        cluster.start_worker(name[0], name, "--host", soft_roce.address, "--rdma-device", soft_roce.device)
-    wait_until(
-        lambda: time.sleep(0.5) or cluster.log("controller").count("is ready") == len(WORKERS),
-        "the workers",
-        EMULATED_START_S,
-    )
+    cluster.configure(*checking_roles(), controller={"worker_timeout": NEVER}, **sections)
+    start_on(soft_roce, cluster, WORKERS)
     params, packets = plan("shared", MIB), soft_roce.sent_packets()
     for name in ("c-0", "c-1"):
         cluster.freeze(name)

@@ -1,10 +1,9 @@
 """The whole service on soft-RoCE. The tests share one pipeline, because each start is slow in the guest."""
 
-import time
-
 import pytest
 
 from tests.faults.pipeline import MIB, NEVER, Pipeline, clean_if_passed
+from tests.rdma.starting import start_on
 from tests.support.cluster import wait_until
 
 pytestmark = pytest.mark.rdma
@@ -12,7 +11,6 @@ pytestmark = pytest.mark.rdma
 PACKETS_PER_MIB = 256
 LARGE = 40 * MIB
 WORKERS = ("a-0", "a-1", "b-0", "b-1")
-EMULATED_START_S = 270
 POOLS = {"send_pool": "48MiB", "receive_pool": "48MiB"}
 
 
@@ -21,19 +19,7 @@ def started(module_cluster, soft_roce):
     pipeline = Pipeline(module_cluster).configure(
         POOLS, POOLS, "rdma", {"transport": "rdma"}, {"insecure": True}, worker_timeout=NEVER
     )
-    module_cluster.start_controller()
-    for name in WORKERS:
-        module_cluster.start_worker(
-            name[0], name, "--host", soft_roce.address, "--rdma-device", soft_roce.device
-        )
-
-    def all_ready():
-        time.sleep(0.5)  # under emulation, looking often would slow the start
-        for name, process in module_cluster.processes.items():
-            assert process.poll() is None, module_cluster.log(name)
-        return module_cluster.log("controller").count("is ready") == len(WORKERS)
-
-    wait_until(all_ready, "the workers", EMULATED_START_S)
+    start_on(soft_roce, module_cluster, WORKERS)
     return pipeline
 
 

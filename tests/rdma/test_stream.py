@@ -1,29 +1,20 @@
-import time
-
 import pytest
 
 from tests.faults.pipeline import NEVER
+from tests.rdma.starting import start_on
 from tests.streams.handlers import CHUNKS
 from tests.streams.test_faults import assert_right, reach_the_gate, streaming_roles
-from tests.support.cluster import wait_until
 
 pytestmark = [pytest.mark.rdma, pytest.mark.slow]
 
 WORKERS = ("a-0", "b-0", "b-1")
-EMULATED_START_S = 270
 PACKETS_PER_MIB = 256
 
 
 def test_a_reader_s_daemon_killed_mid_stream_costs_only_a_second_reading(cluster, soft_roce):
     sections = {"transfer": {"transport": "rdma"}, "security": {"insecure": True}}
-    cluster.configure(*streaming_roles(), controller={"worker_timeout": NEVER}, **sections).start_controller()
-    for name in WORKERS:
-        cluster.start_worker(name[0], name, "--host", soft_roce.address, "--rdma-device", soft_roce.device)
-    wait_until(
-        lambda: time.sleep(0.5) or cluster.log("controller").count("is ready") == len(WORKERS),
-        "the workers",
-        EMULATED_START_S,
-    )
+    cluster.configure(*streaming_roles(), controller={"worker_timeout": NEVER}, **sections)
+    start_on(soft_roce, cluster, WORKERS)
     packets = soft_roce.sent_packets()
     request = reach_the_gate(cluster, timeout=200)
     cluster.kill(cluster.client.trace(request.request_id)["jobs"][1]["worker"])

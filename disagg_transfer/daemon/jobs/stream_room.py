@@ -27,7 +27,7 @@ from disagg_transfer.wire.worker import Assign, Counters
 
 _READERLESS_SHARE = 0.75
 _LARGEST_SLAB_BYTES = 32 * MIB
-_INLINE_BYTES = 1024 * MIB  # running short of the daemon's own memory would be a kill, not an error
+_UNREAD_INLINE_BYTES = 1024 * MIB  # running short of the daemon's own memory is a kill, not an error
 
 
 class Writer(Entity):
@@ -193,7 +193,7 @@ class StreamRoom:
             return math.inf
         share = _READERLESS_SHARE if stream.lacks_a_reader else 1
         return (
-            share * min(self._pool.size + self._overflow.free_bytes, _INLINE_BYTES)
+            share * min(self._pool.size + self._overflow.free_bytes, _UNREAD_INLINE_BYTES)
             - self._streams.unread_inline_bytes
         )
 

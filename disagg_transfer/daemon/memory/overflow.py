@@ -123,7 +123,7 @@ class Overflow:
         self.used_bytes -= slot.size
         self.serve()
 
-    def on_spare_closed(self, spare: Spare) -> None:
+    def on_spare_closed(self, spare: Spare, _: None) -> None:
         self._closing -= 1
         self._open_unopened()
 

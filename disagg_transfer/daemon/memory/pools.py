@@ -1,6 +1,5 @@
 """The send pool and the receive pool: who gets a slot, and who waits."""
 
-from collections import deque
 from itertools import accumulate
 
 from disagg_transfer import libc
@@ -64,7 +63,7 @@ class Pool:
         self.line: dict[Waiter, None] = {}
         self.watched: tuple[int, int] | None = None  # the free space that holds a pattern
         self.committed_bytes = 0 if commits_lazily else size  # from its start; the rest must not be touched
-        self._committing: deque[Committing] = deque()
+        self._committing: list[Committing] = []
         self._serving = False  # an eviction gives a slot back meanwhile
         self._high_water = self._watch_from = 0
         self._books_were_wrong = False
@@ -114,8 +113,7 @@ class Pool:
             serve(waiter, slot, self._outbox)
 
     def on_committed(self, done: Committing, reason: str | None) -> None:
-        _, *others = self._committing
-        self._committing.clear()
+        others, self._committing = self._committing[1:], []
         self.committed_bytes = self.committed_bytes if reason else done.end
         for each in others if reason else (done, *others):
             if each.end <= self.committed_bytes:
