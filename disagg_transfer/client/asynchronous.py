@@ -102,10 +102,11 @@ class AsyncClient:
         max_attempts: int | None = None,
         priority: int = 0,
         affinity: str | None = None,
+        worker: str | None = None,
     ) -> dict[str, Any]:
         """Submits a request, and returns the last role's output. `timeout` is the request's deadline."""
         submission = Submission(
-            self._caller, inputs, params, timeout, request_id, max_attempts, priority, affinity, watch=False
+            self._caller, inputs, params, timeout, request_id, max_attempts, priority, affinity, worker, False
         )
         await self._start(submission)
         return submission.result()
@@ -120,10 +121,11 @@ class AsyncClient:
         max_attempts: int | None = None,
         priority: int = 0,
         affinity: str | None = None,
+        worker: str | None = None,
     ) -> AsyncRequest:
         """Returns once the controller has accepted the request."""
         submission = Submission(
-            self._caller, inputs, params, timeout, request_id, max_attempts, priority, affinity, watch=True
+            self._caller, inputs, params, timeout, request_id, max_attempts, priority, affinity, worker, True
         )
         return await self._start(submission)
 

@@ -78,10 +78,11 @@ class Client:
         max_attempts: int | None = None,
         priority: int = 0,
         affinity: str | None = None,
+        worker: str | None = None,
     ) -> dict[str, Any]:
         """Submits a request, and returns the last role's output. `timeout` is the request's deadline."""
         submission = Submission(
-            self._caller, inputs, params, timeout, request_id, max_attempts, priority, affinity, watch=False
+            self._caller, inputs, params, timeout, request_id, max_attempts, priority, affinity, worker, False
         )
         loop_thread.wait(self._client._start(submission))
         return submission.result()
@@ -96,10 +97,11 @@ class Client:
         max_attempts: int | None = None,
         priority: int = 0,
         affinity: str | None = None,
+        worker: str | None = None,
     ) -> Request:
         """Returns once the controller has accepted the request."""
         submission = Submission(
-            self._caller, inputs, params, timeout, request_id, max_attempts, priority, affinity, watch=True
+            self._caller, inputs, params, timeout, request_id, max_attempts, priority, affinity, worker, True
         )
         return Request(self, loop_thread.wait(self._client._start(submission)))
 

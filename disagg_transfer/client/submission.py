@@ -50,7 +50,7 @@ class Submission:
         max_attempts: int | None,
         priority: int,
         affinity: str | None,
-        *,
+        worker: str | None,
         watch: bool,
     ) -> None:
         random = os.urandom(32)
@@ -59,6 +59,7 @@ class Submission:
         self.max_attempts = None if max_attempts is None else checked_count(max_attempts, "max_attempts")
         self._priority = 0 if type(priority) is int and not priority else checked_priority(priority)
         self._affinity = "" if affinity is None else checked_id(affinity, "affinity")
+        self._worker = "" if worker is None else checked_id(worker, "worker")
         self.timeout_s = checked_timeout(timeout)
         self.began = time.monotonic()
         if not isinstance(inputs, _MAPPING) or not (params is None or isinstance(params, _MAPPING)):
@@ -103,6 +104,7 @@ class Submission:
             self.watch and welcome.paced,
             self._priority,
             self._affinity,
+            self._worker,
         )
 
     def check(self, result: Parcel, data: Buffer, welcome: wire.Welcome) -> Violation | None:

@@ -16,7 +16,7 @@ from disagg_transfer.controller.outcomes import Outcomes, input_is_damaged
 from disagg_transfer.controller.requests import Request, Requests
 from disagg_transfer.controller.scheduler import Scheduler
 from disagg_transfer.controller.tasks import Chunk, Output, Task
-from disagg_transfer.controller.workers import Outbox, Worker
+from disagg_transfer.controller.workers import Outbox, Worker, Workers
 from disagg_transfer.errors import ProtocolError
 from disagg_transfer.limits import BACKLOG_BYTES, INLINE_BYTES
 from disagg_transfer.payload.format import top_keys
@@ -46,6 +46,7 @@ class Clients:
         config: Config,
         graph: Graph,
         requests: Requests,
+        workers: Workers,
         buffer: Buffer,
         scheduler: Scheduler,
         outcomes: Outcomes,
@@ -54,7 +55,7 @@ class Clients:
         outbox: Outbox,
     ) -> None:
         self._config, self._graph, self._requests, self._buffer = config, graph, requests, buffer
-        self._scheduler, self._outcomes = scheduler, outcomes
+        self._workers, self._scheduler, self._outcomes = workers, scheduler, outcomes
         self._clock, self._ids, self._outbox = clock, ids, outbox
         self.by_peer: dict[Hashable, Client] = {}
         self.closing = False  # no request is accepted any more
@@ -107,6 +108,7 @@ class Clients:
             input=input,
             priority=submit.priority,
             affinity=xxh3_64_intdigest(submit.affinity.encode()) if submit.affinity else 0,
+            pin=(self._workers.by_name[submit.worker].role.index, submit.worker) if submit.worker else None,
             unread_bytes=0 if submit.paces else None,
         )
         request.tasks = [[Task(request, role)] for role in roles]
@@ -258,6 +260,8 @@ class Clients:
             return Failure("duplicate", f"an active request already has the id {submit.request_id!r}")
         if self.closing:
             return Failure("unreachable", "the pipeline is shutting down")
+        if submit.worker and submit.worker not in self._workers.by_name:
+            return Failure("unreachable", f"no worker named {submit.worker!r} is registered")
         if submit.payload.origin:
             return Failure("payload", "a client's payload cannot have an `origin`")
         if submit.payload.size > settings.buffer_bytes:

@@ -80,7 +80,7 @@ class ControllerCore:
         )
         self.outcomes = outcomes = Outcomes(scheduler, placements, health, outbox, observer)
         self.clients = clients = Clients(
-            config, graph, requests, buffer, scheduler, outcomes, clock, ids, outbox
+            config, graph, requests, workers, buffer, scheduler, outcomes, clock, ids, outbox
         )
         self.calls = calls = Calls(workers.by_name, placements, ids, outbox)
         self.changes = changes = Changes(

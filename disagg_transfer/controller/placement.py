@@ -45,7 +45,13 @@ def lets_small_pass(worker: Worker) -> bool:
     return others + worker.report.stale_jobs < places and may_overfill(worker)
 
 
+def is_allowed(task: Task, worker: Worker) -> bool:
+    return task.pinned_to in ("", worker.name)
+
+
 def fits(task: Task, worker: Worker) -> bool:
+    if task.request.pin and not is_allowed(task, worker):
+        return False
     limits = worker.registration
     input_bytes = max(task.input_bytes, task.chunk_bytes)
     return input_bytes <= limits.largest_input_bytes and task.output_bytes <= limits.largest_output_bytes
@@ -121,8 +127,8 @@ class Placement:
 
     def too_small(self, task: Task) -> list[Worker]:
         """The role's workers, if none is large enough for the task. One that is restarting counts."""
-        known = self._known.values()
-        return [] if not self.workers or any(fits(task, worker) for worker in known) else list(known)
+        known = [worker for worker in self._known.values() if is_allowed(task, worker)]
+        return [] if not self.workers or any(fits(task, worker) for worker in known) else known
 
     def review_rotation(self, now: float) -> None:
         """Unhealthy workers get no work, unless the role has no other kind."""
@@ -186,7 +192,9 @@ class Placement:
         for _, _, worker in () if self.queue or self.lanes else self._with_room:
             limits = worker.registration
             has_place = worker.load + worker.expected < limits.concurrency + limits.prefetched
-            suits = not worker.rests and input_bytes <= limits.largest_input_bytes
+            suits = (
+                not worker.rests and input_bytes <= limits.largest_input_bytes and is_allowed(task, worker)
+            )
             if has_place and suits and home in (None, worker):
                 return self._pick(worker)
         return None
@@ -229,7 +237,12 @@ class Placement:
 
     def _move_to_lane(self, place: int) -> None:
         task = (entry := self.queue.pop(place))[-1]
-        needs = task.avoid, task.group_limit, tuple(fits(task, worker) for worker in self.workers)
+        needs = (
+            task.avoid,
+            task.group_limit,
+            task.pinned_to,
+            tuple(fits(task, worker) for worker in self.workers),
+        )
         insort(self.lanes.setdefault(needs, []), entry)
 
     def _home(self, task: Task, waiting: Counter[Worker]) -> Worker | None:
@@ -280,7 +293,8 @@ class Placement:
 
     def _choose(self, task: Task, emptying: Worker | None) -> Worker | None:
         wanted = self.candidates(task) if task.avoid else self.workers
-        is_plain = not (task.input_bytes or task.output_bytes or task.chunk_bytes or task.group_limit)
+        is_sized = task.input_bytes or task.output_bytes or task.chunk_bytes
+        is_plain = not (is_sized or task.group_limit or task.request.pin)
         for _, _, worker in self._with_room:
             if worker is emptying or worker not in wanted:
                 continue

@@ -42,6 +42,7 @@ class Request(Entity):
     input: Output
     priority: int = 0
     affinity: int = 0  # a hash of its key, if it has one
+    pin: tuple[int, str] | None = None  # a role, and the one worker that may serve it
     tasks: list[list[Task]] = []  # by role: one, or one for each part
     result: Chunk | None = None  # while it is being collected
     last_states: list[str] | None = None  # by role, once it is over, unless all were done

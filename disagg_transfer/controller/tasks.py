@@ -88,6 +88,12 @@ class Task(Entity):
     group_limit: int = 0  # after a crash: how many suspects may share a worker. At 1 it runs alone
 
     @property
+    def pinned_to(self) -> str:
+        """The name of the one worker that may run it, if its request names one of this role."""
+        pin = self.request.pin
+        return pin[1] if pin and pin[0] == self.role.index else ""
+
+    @property
     def ending(self) -> Chunk | None:
         """What its writer returned for it, which reaches it after the stream."""
         writer = None if self.role.writer is None else self.request.tasks[self.role.writer][0]

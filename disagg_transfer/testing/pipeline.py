@@ -109,7 +109,7 @@ class _Request:
 
     def __init__(self, config: Config, inputs: Mapping[str, Any], params: Mapping[str, Any] | None) -> None:
         config, streams = replace(config, canary=CanaryConfig(mode="off")), Streams()
-        self.submission = Submission(Caller(0), inputs, params, None, None, None, 0, None, watch=True)
+        self.submission = Submission(Caller(0), inputs, params, None, None, None, 0, None, None, watch=True)
         self.events: list[Event] = []
         self.workers: dict[str, Worker] = {}
         self._core = core = ControllerCore(config, random.Random())

@@ -46,6 +46,7 @@ class Submit(Message):
     paces: bool = False  # it sends Read, and the last role's stream waits for that
     priority: Annotated[int, msgspec.Meta(ge=-HIGHEST_PRIORITY, le=HIGHEST_PRIORITY)] = 0
     affinity: Label = ""
+    worker: Label = ""
 
 
 class Read(Message):

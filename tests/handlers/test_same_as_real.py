@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from disagg_transfer import RequestFailed, testing
+from disagg_transfer import RequestFailed, Unreachable, testing
 from disagg_transfer.cli.summaries import role_headlines
 from tests.handlers.roles import Box
 from tests.support.cluster import PATIENCE_S, role, wait_until
@@ -115,12 +115,14 @@ def test_only_an_async_handler_has_its_concurrency_and_a_plain_one_is_told_of_ba
     assert "set `batch`" not in real.log("writer-0")
 
 
-def test_a_client_s_affinity_and_priority_are_checked_and_reach_the_controller(real):
+def test_a_client_s_affinity_priority_and_worker_are_checked_and_reach_the_controller(real):
     for _ in range(3):
         real.client.run({"numbers": []}, affinity="chat", priority=np.int8(-1), timeout=PATIENCE_S)
     assert [*role_headlines(real.client.status()["roles"][0])] == [
         "role first: 100% affinity hits, of 2 jobs"
     ]
-    for wrong in ({"priority": 2**31}, {"priority": 0.0}, {"affinity": ""}, {"affinity": 7}):
+    with pytest.raises(Unreachable, match="no worker named 'first-9' is registered"):
+        real.client.submit({}, worker="first-9")
+    for wrong in ({"priority": 2**31}, {"priority": 0.0}, {"affinity": ""}, {"affinity": 7}, {"worker": ""}):
         with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
             real.client.submit({}, **wrong)

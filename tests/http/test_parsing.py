@@ -52,7 +52,7 @@ def post(route, body, headers=None, config=PLAIN):
     sent, calls, messages = [], [], [{"type": "http.request", "body": body}]
 
     async def run(inputs, *, params, timeout, request_id, priority, affinity):
-        Submission(Caller(1), inputs, params, timeout, request_id, None, priority, affinity, watch=False)
+        Submission(Caller(1), inputs, params, timeout, request_id, None, priority, affinity, None, False)
         calls.append((params, timeout, priority, affinity))
         return inputs
 

@@ -35,6 +35,7 @@ class Controller(Process):
             if type(message) is Forget:
                 world.routes.seen["forgotten"] += 1
             if type(message) is Assign:
+                self._check_pin(core.workers.by_peer.get(peer), message)
                 world.routes.seen.update("head start" for each in message.inputs if each.expected)
                 message.inputs = [self._through_the_network(each) for each in message.inputs]
                 world.alone.update([message.job] * message.alone)
@@ -45,6 +46,12 @@ class Controller(Process):
             self._wake_at = core.wake_at
             self.after(max(core.wake_at - world.now, 0) + 0.001, self._wake, core.wake_at)
         assert not core.bad_messages and (world.damages or not core.health.violations_total)
+
+    def _check_pin(self, worker, assign):
+        request = self.core.requests.by_id_and_token.get((assign.request_id, assign.token))
+        if worker and request and request.pin and request.pin[0] == worker.role.index:
+            assert worker.name == request.pin[1], "a job went past the worker that its request named"
+            self.world.routes.seen["pinned"] += 1
 
     def kill(self):
         self.alive = False

@@ -222,7 +222,8 @@ class Scenario:
                 submit = client.submit
                 if world.serves:
                     priority, key = random.choice([0, 0, 0, -1, 1, 2]), random.choice(["", *"pqr"])
-                    submit = partial(submit, priority=priority, affinity=key)
+                    worker = daemon.name * (self._has_faults and key == "r")
+                    submit = partial(submit, priority=priority, affinity=key, worker=worker)
                 client.do(submit, timeout_s * (1 if self._has_faults else PATIENT))
 
     def _fault(self):

@@ -114,3 +114,29 @@ def test_a_key_moves_when_its_worker_is_lost_or_slow_and_old_keys_are_forgotten(
     assert outcomes(world, client) == {"done": 7} and client.took_s[token] < 0.3
     converse(world, client, [*"abc"], 1, 1)
     assert len(world.controller.core.placements[0].homes.names) == 2
+
+
+@pytest.mark.parametrize("size", [100, 100_000])
+@pytest.mark.parametrize("role", [0, 1])
+def test_a_named_worker_gets_its_requests_however_busy_and_holds_up_no_others(role, size):
+    pair = HANDLER | {"replicas": 2}
+    world, client = calm_pipeline(pair, pair, work_s=lambda _, at: 0.3 * (at == "ab"[role]), size=size)
+    named = f"{'ab'[role]}-1"
+    pinned = [client.submit(60, f"pinned {index}", worker=named) for index in range(8)]
+    free = client.submit(60)
+    assert outcomes(world, client) == {"done": 9}
+    served = [{job.worker.name for job in jobs_of(world, each.decode())} for each in pinned]
+    assert all(named in names and f"{'ab'[role]}-0" not in names for names in served)
+    assert {name for names in served for name in names} > {named, f"{'ba'[role]}-0"}
+    assert client.took_s[free] < 1.0 < max(client.took_s.values())
+
+
+def test_a_request_waits_for_its_named_worker_to_return_and_an_unknown_name_is_refused():
+    world, client = calm_pipeline(HANDLER | {"replicas": 2}, work_s=lambda *_: 1.0)
+    lost, unknown = client.submit(5, "lost", worker="a-1"), client.submit(5, worker="a-2")
+    world.run(0.5)
+    world.daemons["a-1"].kill()
+    assert outcomes(world, client) == {"timed_out": 1, "unreachable": 1}
+    assert client.outcomes[unknown].message == "no worker named 'a-2' is registered"
+    assert client.took_s[lost] > 4.9
+    assert {job.worker.name for job in jobs_of(world, "lost")} == {"a-1"}

@@ -37,7 +37,7 @@ def quiet():
 )
 def test_the_promises_hold_through_storms_that_reach_every_path(first):
     seen = sum(map(simulate, range(first, first + SEEDS_PER_TEST)), Counter())
-    assert set(seen) >= {"inline", "controller", "tcp", "same_host", "ahead", "overflows", "fences"}
+    assert set(seen) >= {"inline", "controller", "tcp", "same_host", "ahead", "overflows", "fences", "pinned"}
     assert set(seen) >= {"done", "cancelled", "timed_out", "overloaded", "handler", "violations", "returned"}
     assert set(seen) >= {"joins", "parts", "skipped", "early", "invalid"}
     assert set(seen) >= {"chunks", "streams", "cut", "refused", "resumed"}

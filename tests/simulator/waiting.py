@@ -25,6 +25,8 @@ class Waiting:
                     fits = max(task.input_bytes, task.chunk_bytes) <= limits.largest_input_bytes
                     if not fits or task.output_bytes > limits.largest_output_bytes or idle in task.avoid:
                         continue
+                    if task.pinned_to not in ("", idle.name):
+                        continue
                     if not (job := task.assignment):
                         yield ("a task in the queue, beside an idle worker", task, idle), 0
                     elif self._could_move(job):  # a worker that was picked between two ticks was not idle
