@@ -13,7 +13,10 @@ from typing import Any
 import torch
 
 from disagg_transfer.limits import MIB
-from disagg_transfer.payload import Packer, Pages, Shard, Values, gpu
+from disagg_transfer.payload import gpu
+from disagg_transfer.payload.markers import Pages, Shard
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.values import Values
 from disagg_transfer.pool.segment import HostSegment
 from disagg_transfer.runner import shares
 

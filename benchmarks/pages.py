@@ -14,7 +14,9 @@ import torch
 import xxhash
 
 from benchmarks.handoff.ratios import ratio, shown
-from disagg_transfer.payload import Packer, Pages, Values
+from disagg_transfer.payload.markers import Pages
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.values import Values
 from disagg_transfer.runner import shares
 
 PAGES = 16_384

@@ -15,8 +15,10 @@ from disagg_transfer.canary.seal import check_whole, signed
 from disagg_transfer.client.events import Events
 from disagg_transfer.errors import DisaggError, PayloadError
 from disagg_transfer.limits import BACKLOG_BYTES, INLINE_BYTES
-from disagg_transfer.payload import Packer, Values, pack_value
 from disagg_transfer.payload.format import Buffer
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.small import pack_value
+from disagg_transfer.payload.values import Values
 from disagg_transfer.pool.segment import Span
 from disagg_transfer.wire import client as wire
 from disagg_transfer.wire.common import Parcel, Seal, Violation

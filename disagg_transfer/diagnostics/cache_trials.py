@@ -15,7 +15,9 @@ import numpy as np
 from disagg_transfer.cache.faults import PerturbingCanary
 from disagg_transfer.config.schema import PerturbationConfig
 from disagg_transfer.diagnostics.progress import Progress
-from disagg_transfer.payload import Packer, Pages, Values
+from disagg_transfer.payload.markers import Pages
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.values import Values
 from disagg_transfer.wire.common import Violation
 
 _PAGE_TOKENS, _PAGES, _PROMPT_TOKENS, _ANSWER_TOKENS = 4, 8, 6, 4

@@ -8,9 +8,8 @@ from typing import Any, NoReturn
 from disagg_transfer.config.graph import Graph
 from disagg_transfer.config.values import nearest
 from disagg_transfer.errors import DisaggError, PayloadError
-from disagg_transfer.payload import Values
 from disagg_transfer.payload.merged import Merged
-from disagg_transfer.payload.values import OnPages
+from disagg_transfer.payload.values import OnPages, Values
 from disagg_transfer.runner.mappings import Leased, Parts
 from disagg_transfer.wire.local import Lease
 

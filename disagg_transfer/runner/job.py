@@ -18,17 +18,12 @@ from disagg_transfer.errors import (
     Unreachable,
 )
 from disagg_transfer.limits import ID_CHARACTERS, INLINE_BYTES
-from disagg_transfer.payload import (
-    Values,
-    aligned,
-    gpu,
-    ordinary_zeros,
-    pack_value,
-    size_of,
-    unpack_value,
-    view_as,
-)
+from disagg_transfer.payload import gpu
+from disagg_transfer.payload.format import aligned
 from disagg_transfer.payload.markers import Route, Spread
+from disagg_transfer.payload.small import pack_value, unpack_value
+from disagg_transfer.payload.values import Values
+from disagg_transfer.payload.views import ordinary_zeros, size_of, view_as
 from disagg_transfer.runner.connection import CANCELLED, Connection
 from disagg_transfer.runner.inputs import Inputs
 from disagg_transfer.runner.mappings import Leased

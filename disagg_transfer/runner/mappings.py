@@ -3,8 +3,8 @@
 from typing import Any
 
 from disagg_transfer.basics import Entity
-from disagg_transfer.payload import Values, gpu
-from disagg_transfer.payload.values import OnPages
+from disagg_transfer.payload import gpu
+from disagg_transfer.payload.values import OnPages, Values
 from disagg_transfer.runner.device_mapping import DeviceMapping
 from disagg_transfer.runner.devices import open_gpu
 from disagg_transfer.runner.host_mapping import HostMapping

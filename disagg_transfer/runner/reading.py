@@ -9,7 +9,7 @@ from typing import NoReturn, Self
 
 from disagg_transfer.errors import ConfigError, RequestCancelled, Unreachable
 from disagg_transfer.limits import KIB, STREAMED_OVERHEAD_BYTES
-from disagg_transfer.payload import Values
+from disagg_transfer.payload.values import Values
 from disagg_transfer.runner.connection import Connection
 from disagg_transfer.runner.inputs import Inputs
 from disagg_transfer.runner.mappings import Parts

@@ -14,7 +14,7 @@ from disagg_transfer.arguments import checked_count, checked_id, checked_timeout
 from disagg_transfer.config import values
 from disagg_transfer.errors import ConfigError, Unreachable
 from disagg_transfer.limits import INLINE_BYTES
-from disagg_transfer.payload import Packer
+from disagg_transfer.payload.packer import Packer
 from disagg_transfer.process import LAST_WORDS_SIGNAL
 from disagg_transfer.runner import sources, staging
 from disagg_transfer.runner.connection import Connection

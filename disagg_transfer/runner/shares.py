@@ -12,8 +12,8 @@ from threading import Lock, Thread
 
 from disagg_transfer.canary.checksums import BLOCK_BYTES, BlockHasher, block_checksums, block_count
 from disagg_transfer.canary.pieces import piece_end
-from disagg_transfer.payload import Packer
 from disagg_transfer.payload.format import Buffer
+from disagg_transfer.payload.packer import Packer
 from disagg_transfer.pool.segment import Span
 
 OnStaged = Callable[[int], object]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from disagg_transfer.canary.checksums import inline_checksum, is_sampled, sampled_checksum
-from disagg_transfer.payload import Packer
+from disagg_transfer.payload.packer import Packer
 from disagg_transfer.pool.segment import Span
 from disagg_transfer.runner import shares
 from disagg_transfer.runner.mappings import Leased

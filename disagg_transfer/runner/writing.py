@@ -12,7 +12,8 @@ from disagg_transfer.canary.pieces import has_several
 from disagg_transfer.config.graph import CLIENT
 from disagg_transfer.errors import ConfigError, Overloaded, PayloadError, RequestCancelled, Unreachable
 from disagg_transfer.limits import INLINE_BYTES, STREAMED_OVERHEAD_BYTES
-from disagg_transfer.payload import Packer, pack_value
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.small import pack_value
 from disagg_transfer.payload.sources import Source
 from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import Connection

@@ -10,7 +10,7 @@ from typing import cast
 from disagg_transfer import libc
 from disagg_transfer.config.graph import Graph
 from disagg_transfer.limits import KIB
-from disagg_transfer.payload import aligned
+from disagg_transfer.payload.format import aligned
 from disagg_transfer.runner.caches import Caches
 from disagg_transfer.runner.connection import Connection
 from disagg_transfer.runner.job import Job

@@ -9,7 +9,9 @@ import torch
 from disagg_transfer import Pages, RequestFailed, Runner, Shard, testing
 from disagg_transfer.cache import served
 from disagg_transfer.cache.digests import Digester
-from disagg_transfer.payload import Packer, Values, loading
+from disagg_transfer.payload import loading
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.values import Values
 from tests.support.cluster import PATIENCE_S, role, wait_until
 
 T, TOKENS = 4, [1, 2, 3, 4, 5, 6]

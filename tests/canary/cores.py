@@ -18,7 +18,7 @@ from disagg_transfer.daemon.identity import Identity
 from disagg_transfer.daemon.memory.layout import Layout
 from disagg_transfer.diagnostics.faults import PerturbingCore
 from disagg_transfer.limits import INLINE_BYTES
-from disagg_transfer.payload import Packer
+from disagg_transfer.payload.packer import Packer
 from disagg_transfer.wire import client, local
 from disagg_transfer.wire.common import (
     PROTOCOL_VERSION,

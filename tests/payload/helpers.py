@@ -8,7 +8,9 @@ import msgpack
 import numpy as np
 import torch
 
-from disagg_transfer.payload import FOOTER, Packer, Values
+from disagg_transfer.payload.format import FOOTER
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.values import Values
 
 STALE = 0xA5  # what a slot holds before it is written
 

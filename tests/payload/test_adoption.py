@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from disagg_transfer.payload import Packer, Pages, Shard, Values, aligned, size_of, view_as
+from disagg_transfer.payload.format import aligned
+from disagg_transfer.payload.markers import Pages, Shard
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.values import Values
+from disagg_transfer.payload.views import size_of, view_as
 from tests.payload.helpers import STALE, as_tensor, assert_arrived, stale_slot
 
 

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from disagg_transfer.errors import PayloadError
-from disagg_transfer.payload import Packer, Pages, Shard, pack_value
+from disagg_transfer.payload.markers import Pages, Shard
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.small import pack_value
 from tests.payload.helpers import assert_arrived, round_trip
 
 

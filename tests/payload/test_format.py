@@ -14,8 +14,10 @@ import torch
 
 from disagg_transfer.errors import ProtocolError
 from disagg_transfer.limits import MIB
-from disagg_transfer.payload import FOOTER, Packer, Values, unpack_value, value_ranges
-from disagg_transfer.payload.format import ARRAY, BYTES, STR, TENSOR, TUPLE
+from disagg_transfer.payload.format import ARRAY, BYTES, FOOTER, STR, TENSOR, TUPLE, value_ranges
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.small import unpack_value
+from disagg_transfer.payload.values import Values
 from tests.payload.helpers import assert_arrived, forge, pack
 from tests.support.cluster import ROOT
 
@@ -56,7 +58,9 @@ import sys
 import disagg_transfer.payload.format
 assert "numpy" not in sys.modules
 import numpy
-from disagg_transfer.payload import *
+from disagg_transfer.payload.markers import Pages
+from disagg_transfer.payload.small import pack_value, unpack_value
+from disagg_transfer.payload.views import view_as
 from disagg_transfer.payload import gpu
 unpack_value(pack_value([numpy.ones((2, 2)).T, Pages(numpy.ones(2), [1]), b"a" * 9999], "params"))
 view_as(bytearray(8), (1,), "f8")
@@ -69,7 +73,7 @@ assert "torch" not in sys.modules
 def test_a_tensor_is_read_by_a_process_that_has_not_imported_torch():
     script = """
 import sys
-from disagg_transfer.payload import Values
+from disagg_transfer.payload.values import Values
 assert Values([bytearray(sys.stdin.buffer.read())])["x"].tolist() == [0, 1]
 """
     subprocess.run([sys.executable, "-c", script], input=pack({"x": torch.arange(2)}), check=True)

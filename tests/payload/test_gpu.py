@@ -8,7 +8,10 @@ import torch
 from disagg_transfer.canary.checksums import checksums_of
 from disagg_transfer.errors import DisaggError
 from disagg_transfer.limits import MIB
-from disagg_transfer.payload import Packer, Pages, Shard, Values, gpu
+from disagg_transfer.payload import gpu
+from disagg_transfer.payload.markers import Pages, Shard
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.values import Values
 from disagg_transfer.pool.segment import Span
 from disagg_transfer.runner import shares
 from tests.large.gpu_handlers import keep_the_stream_busy, late, layouts

@@ -8,7 +8,10 @@ import pytest
 
 from disagg_transfer.errors import PayloadError
 from disagg_transfer.limits import GIB, VALUE_COUNT
-from disagg_transfer.payload import FOOTER, Packer, Values, unpack_value, value_ranges
+from disagg_transfer.payload.format import FOOTER, value_ranges
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.small import unpack_value
+from disagg_transfer.payload.values import Values
 from disagg_transfer.pool.segment import Span
 from tests.payload.helpers import forge
 from tests.support.cluster import ROOT
@@ -48,7 +51,10 @@ import numpy as np
 from disagg_transfer.canary.checksums import checksums_of
 from disagg_transfer.errors import PayloadError
 from disagg_transfer.limits import *
-from disagg_transfer.payload import *
+from disagg_transfer.payload.format import FOOTER
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.small import pack_value, unpack_value
+from disagg_transfer.payload.values import Values
 from disagg_transfer.pool.segment import Span
 
 def doubled(value):

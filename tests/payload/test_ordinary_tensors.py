@@ -5,7 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from disagg_transfer.payload import Values, unpack_value
+from disagg_transfer.payload.small import unpack_value
+from disagg_transfer.payload.values import Values
 from tests.payload.helpers import as_tensor, assert_arrived, pack
 
 SENT = torch.arange(24.0).view(4, 6)

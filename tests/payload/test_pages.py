@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from disagg_transfer.errors import PayloadError
-from disagg_transfer.payload import Pages, Values
+from disagg_transfer.payload.markers import Pages
+from disagg_transfer.payload.values import Values
 from tests.payload.helpers import as_tensor, assert_arrived, pack, round_trip
 
 CACHES = {

@@ -9,7 +9,10 @@ import torch
 
 from disagg_transfer.errors import PayloadError
 from disagg_transfer.limits import NESTING_DEPTH, SMALL_VALUE_BYTES
-from disagg_transfer.payload import Packer, Pages, Shard, ordinary_zeros, pack_value, size_of, view_as
+from disagg_transfer.payload.markers import Pages, Shard
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.small import pack_value
+from disagg_transfer.payload.views import ordinary_zeros, size_of, view_as
 
 
 def without_storage():

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from disagg_transfer import PayloadError, Shard, register_type, testing
-from disagg_transfer.payload import Packer, pack_value, registry, unpack_value
+from disagg_transfer.payload import registry
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.small import pack_value, unpack_value
 from tests.support.cluster import ROOT
 
 Pair = namedtuple("Pair", "keys values")

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from disagg_transfer.errors import PayloadError
-from disagg_transfer.payload import Packer, Pages, Shard, Values
+from disagg_transfer.payload.markers import Pages, Shard
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.values import Values
 from tests.payload.helpers import STALE, as_tensor, assert_arrived, pack, round_trip, stale_slot
 
 WHOLE = torch.randn(3, 10, 7).bfloat16()

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from disagg_transfer.errors import DisaggError
-from disagg_transfer.payload import Packer, Values, ordinary_zeros, size_of, view_as
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.values import Values
+from disagg_transfer.payload.views import ordinary_zeros, size_of, view_as
 from tests.payload.helpers import as_tensor, pack
 
 SENT = {"tensor": torch.zeros(4, 4), "array": np.zeros((4, 4)), "flat": torch.zeros(4), "text": "a" * 5000}

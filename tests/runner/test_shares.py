@@ -6,7 +6,7 @@ import torch
 
 from disagg_transfer import Pages
 from disagg_transfer.canary.checksums import checksums_of
-from disagg_transfer.payload import Packer
+from disagg_transfer.payload.packer import Packer
 from disagg_transfer.pool.segment import Span
 from disagg_transfer.runner import shares
 from tests.payload.helpers import stale_slot

@@ -2,7 +2,8 @@ from unittest.mock import Mock
 
 import torch
 
-from disagg_transfer.payload import Packer, Values
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.values import Values
 from disagg_transfer.runner.mappings import Mappings
 from disagg_transfer.runner.uploads import Upload
 from disagg_transfer.wire.local import Lease

@@ -8,7 +8,7 @@ import pytest
 import zmq
 
 from disagg_transfer import Runner, Unreachable
-from disagg_transfer.payload import Packer
+from disagg_transfer.payload.packer import Packer
 from tests.protocol.plain_client import PlainClient, write_payload
 from tests.support.cluster import PATIENCE_S, role
 
