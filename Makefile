@@ -1,17 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 GPU_VENV ?= .venv-gpu
+VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 SWAP_COMMAND := from disagg_transfer.engine.builds import check_build; \
 	build = check_build(cuda=True); print("" if build.ok else build.fix)
 
-.PHONY: demo test test-gpu test-slow test-deployment test-installs lint bench bench-models soak soak-cache runtime development
+.PHONY: demo test test-gpu test-slow test-deployment test-installs test-vllm lint bench bench-models bench-vllm soak soak-cache runtime development
 
 demo: runtime
 	$(BIN)/disagg-transfer demo
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal -m "not deployment and not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not deployment and not slow and not vllm"
 
 # In a venv of its own, since Mooncake's builds overwrite each other. PyPI's torch has CUDA.
 test-gpu:
@@ -30,6 +31,13 @@ test-deployment: development
 
 test-installs: development
 	$(BIN)/pytest --verbose tests/cli/fresh_installs.py
+
+test-vllm: $(VLLM_VENV)/.built
+	$(VLLM_VENV)/bin/pytest tests/vllm
+
+bench-vllm: $(VLLM_VENV)/.built
+	$(VLLM_VENV)/bin/pip install --quiet --no-deps --constraint benchmarks/requirements.txt nixl nixl-cu12
+	$(VLLM_VENV)/bin/python -m benchmarks.vllm_split
 
 bench: runtime
 	$(BIN)/pip install --quiet --constraint requirements-dev.txt --requirement benchmarks/requirements.txt
@@ -72,4 +80,9 @@ $(VENV)/.runtime: pyproject.toml
 $(VENV)/.development: requirements-dev.txt
 	@echo "Installing the development tools into $(VENV)"
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+$(VLLM_VENV)/.built:
+	@scripts/install-system-packages runtime
+	scripts/build-vllm-cpu $(VLLM_VENV)
 	touch $@
