@@ -36,7 +36,7 @@ test-vllm: $(VLLM_VENV)/.built
 	$(VLLM_VENV)/bin/pytest tests/vllm
 
 bench-vllm: $(VLLM_VENV)/.built
-	$(VLLM_VENV)/bin/pip install --quiet --no-deps --constraint benchmarks/requirements.txt nixl nixl-cu12
+	$(VLLM_VENV)/bin/pip install --quiet --no-deps nixl==1.5.0 nixl-cu12==1.5.0
 	$(VLLM_VENV)/bin/python -m benchmarks.vllm_split
 
 bench: runtime

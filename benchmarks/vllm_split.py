@@ -1,12 +1,13 @@
 """vLLM's time to the first token: split by our connector, split by its own NIXL connector, and unsplit.
 
-python -m benchmarks.vllm_split [--tokens 128 512 2048] [--rounds 9]
+python -m benchmarks.vllm_split [--tokens 128 512 1024] [--rounds 9]
 """
 
 import argparse
 import contextlib
 import json
 import random
+import signal
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,15 +21,11 @@ FLAGS = ("--max-num-batched-tokens", "2048")
 Side = Callable[[list[int]], list[int]]  # from a prompt to its first token
 
 
-def _ours(stack: contextlib.ExitStack, same_host: bool) -> tuple[Split, Side]:
-    split = Split(stack.enter_context(quiet_cluster()), stack, transfer={"same_host": same_host}).start(
-        *FLAGS
-    )
-    return split, partial(split.decode.tokens, count=1)
-
-
 def _nixl(cluster: Cluster, stack: contextlib.ExitStack) -> Side:
-    """The caller does what vLLM's proxy would, so that this peer pays for no proxy."""
+    """The caller does what vLLM's proxy would, so that this peer pays for no proxy.
+
+    Each of its engines spins a core even when idle, so it is frozen while it is not needed.
+    """
     prefill, decode = (Engine(cluster, name, stack) for name in ("nixl-prefill", "nixl-decode"))
     for engine, kv_role in ((prefill, "kv_producer"), (decode, "kv_consumer")):
         env = {
@@ -37,25 +34,32 @@ def _nixl(cluster: Cluster, stack: contextlib.ExitStack) -> Side:
             "UCX_NET_DEVICES": "lo",
         }
         engine.start(*FLAGS, transfer={"kv_connector": "NixlConnector", "kv_role": kv_role}, env=env)
-    prefill.wait(), decode.wait()
+    for engine in (prefill, decode):
+        engine.wait().signal(signal.SIGSTOP)
 
     def first_token(prompt: list[int]) -> list[int]:
         body = {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+        prefill.signal(signal.SIGCONT)
         handed_on = json.loads(prefill.call("/v1/completions", body))["kv_transfer_params"]
         assert handed_on["do_remote_prefill"]
-        return decode.tokens(prompt, 1, kv_transfer_params=handed_on)
+        decode.signal(signal.SIGCONT)
+        tokens = decode.tokens(prompt, 1, kv_transfer_params=handed_on)
+        for engine in (prefill, decode):
+            engine.signal(signal.SIGSTOP)
+        return tokens
 
     return first_token
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[128, 512, 2048])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[128, 512, 1024])
     parser.add_argument("--rounds", type=int, default=9)
     arguments, source = parser.parse_args(), random.Random(1)
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(quiet_cluster())
-        split, ours = _ours(stack, same_host=True)
+        split = Split(stack.enter_context(quiet_cluster()), stack, transfer={"same_host": True}).start(*FLAGS)
+        ours = partial(split.decode.tokens, count=1)
         unsplit = partial(Engine(cluster, "alone", stack).start(*FLAGS).wait().tokens, count=1)
         sides, asked = {"ours": ours, "unsplit": unsplit, "NIXL": _nixl(cluster, stack)}, 0
         print(
@@ -68,7 +72,7 @@ def main() -> None:
             for _ in range(arguments.rounds + 1):
                 prompt, tokens = source.choices(range(100, 40_000), k=length), set()
                 for name in source.sample(list(sides), len(sides)):
-                    time.sleep(1.1)  # an engine spins for a second after its last step
+                    time.sleep(0.2)  # for the last side to finish its books
                     began = time.perf_counter()
                     tokens.update(sides[name](prompt))
                     times[name].append(1000 * (time.perf_counter() - began))

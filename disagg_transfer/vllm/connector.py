@@ -14,7 +14,7 @@ import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.logger import init_logger
-from vllm.v1.kv_cache_interface import is_full_attention_spec
+from vllm.v1.kv_cache_interface import FullAttentionSpec, iter_layer_specs
 
 from disagg_transfer import CacheCanary, ConfigError, DisaggError, Job, RequestCancelled, Runner
 from disagg_transfer.vllm.cache import Cache
@@ -50,8 +50,9 @@ class Connector(KVConnectorBase_V1):
             if getattr(vllm_config.parallel_config, f"{kind}_size") > 1:
                 raise ConfigError(f"{name} needs --{kind.replace('_', '-')}-size 1")
         groups = kv_cache_config.kv_cache_groups
-        if len(groups) != 1 or not is_full_attention_spec(groups[0].kv_cache_spec):
-            raise ConfigError(f"{name} needs a model that keeps every token's keys and values in its cache")
+        specs = iter_layer_specs(groups[0].kv_cache_spec) if len(groups) == 1 else [None]
+        if not all(isinstance(spec, FullAttentionSpec) and not spec.non_causal for spec in specs):
+            raise ConfigError(f"{name} needs a causal model that keeps every token's keys and values")
         self._block_tokens: int = groups[0].kv_cache_spec.block_size
         self._ranks: int = vllm_config.parallel_config.tensor_parallel_size
         self._changed = threading.Condition()

@@ -88,7 +88,19 @@ class Engine(Api):
         stack.callback(self.kill)
 
     def start(self, *flags, transfer=None, env=None, model=MODEL):
-        command = ["setsid", "vllm", "serve", model, "--port", self.port, *FLAGS, *flags]
+        command = [
+            "setsid",
+            "setpriv",
+            "--pdeathsig",
+            "TERM",
+            "vllm",
+            "serve",
+            model,
+            "--port",
+            self.port,
+            *FLAGS,
+            *flags,
+        ]
         command += ["--kv-transfer-config", json.dumps(transfer)] if transfer else []
         self.process = self.cluster.spawn(self.name, command, ENV | (env or {}))
         return self

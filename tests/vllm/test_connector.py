@@ -213,6 +213,8 @@ def test_engines_with_several_ranks(tmp_path, small_cases, ranks):
     prompts, expected = small_cases
     with new_cluster(tmp_path) as (cluster, stack):
         split = Split(cluster, stack, ranks).start(model="distilbert/distilgpt2")
+        for engine in (split.prefill, split.decode):  # its first step compiles, for longer than the timeout
+            engine.tokens([1])
         assert answers(split.decode, prompts[-8:]) == expected[-8:]
         split.wait_until_empty()
         assert split.loaded() >= 6
@@ -231,6 +233,7 @@ def test_a_misspelt_setting_stops_the_engine(tmp_path):
         )
         assert engine.process.wait(LOADING_S) != 0
         assert "kv_connector_extra_config: Object contains unknown field `adress`" in engine.log
+        del cluster.processes[engine.name]  # its traceback is no fault
 
 
 def test_the_example_answers_and_stops(cluster):
