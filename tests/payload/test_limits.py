@@ -52,6 +52,7 @@ from disagg_transfer.canary.checksums import checksums_of
 from disagg_transfer.errors import PayloadError
 from disagg_transfer.limits import *
 from disagg_transfer.payload.format import FOOTER
+from disagg_transfer.payload.markers import Pages, Shard
 from disagg_transfer.payload.packer import Packer
 from disagg_transfer.payload.small import pack_value, unpack_value
 from disagg_transfer.payload.values import Values

@@ -136,7 +136,8 @@ def test_it_fails_if_a_stream_ends_with_its_writer_and_not_with_its_last_chunk(m
         on_ended(inflows, inflow, msgspec.structs.replace(end, chunks=inflow.received))
 
     monkeypatch.setattr(Inflows, "on_ended", end_at_once)
-    with pytest.raises(AssertionError, match="a cut stream was taken for whole"):
+    # The second, if a chunk is then taken for the writer's output.
+    with pytest.raises(AssertionError, match=r"a cut stream was taken for whole|a runner saw wrong bytes"):
         simulate_until_it_fails()
 
 
