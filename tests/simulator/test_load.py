@@ -331,3 +331,15 @@ def test_a_slow_start_sheds_no_request_whose_deadline_is_far():
     for _ in range(100):
         client.submit(150)
     assert outcomes(world, client) == {"done": 100}
+
+
+def test_a_job_that_reaches_a_worker_whose_runners_have_just_gone_is_no_retry():
+    world, client = calm_pipeline(HANDLER | {"replicas": 2}, work_s=lambda *_: 0.01)
+    core, daemon = world.controller.core, world.daemons["a-0"]
+    for _ in range(2):
+        client.submit(60)
+    world.run(1, until=lambda: core.workers.by_name["a-0"].jobs)
+    daemon.core.jobs.lose_runners("they are being replaced", blame=False)
+    assert outcomes(world, client) == {"done": 2}
+    assert sorted(len(each.assignments) for each in core.requests.by_id.values()) == [1, 2]
+    assert not core.outcomes.totals[0].retries

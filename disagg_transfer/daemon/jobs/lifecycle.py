@@ -82,7 +82,7 @@ class Jobs:
         if not self._ranks.ready:
             for input in assign.inputs:
                 self._inbound.decline(input)
-            self._outbox.tell_controller(Ended(assign.job))
+            self._outbox.tell_controller(Ended(assign.job, "returned"))
             return
         now = self._clock.now
         job = self.by_id[assign.job] = JobRecord(assign.job, assign, now, now + assign.timeout_s, Timings())
