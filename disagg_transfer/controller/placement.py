@@ -127,8 +127,10 @@ class Placement:
 
     def too_small(self, task: Task) -> list[Worker]:
         """The role's workers, if none is large enough for the task. One that is restarting counts."""
-        known = [worker for worker in self._known.values() if is_allowed(task, worker)]
-        return [] if not self.workers or any(fits(task, worker) for worker in known) else known
+        known = self._known.values()
+        if not self.workers or any(fits(task, worker) for worker in known):
+            return []
+        return [worker for worker in known if is_allowed(task, worker)]
 
     def review_rotation(self, now: float) -> None:
         """Unhealthy workers get no work, unless the role has no other kind."""
