@@ -17,6 +17,10 @@ class Clock(Entity):
     now: float = 0.0
     epoch: float = 0.0  # added to `now`, it gives the time of day
 
+    def number_above(self, last: int) -> int:
+        """It goes by the time of day, so that it is also above the numbers of an earlier process."""
+        return max(int((self.epoch + self.now) * 1000), last + 1)
+
 
 def new_ids(source: random.Random) -> Iterator[int]:
     """They start at random, so that none is mistaken for one from another process or start."""

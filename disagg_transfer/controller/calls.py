@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from disagg_transfer.basics import Entity
+from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.controller.buffer import Client
 from disagg_transfer.controller.placement import Placement
 from disagg_transfer.controller.workers import Outbox, Worker
@@ -28,17 +28,35 @@ class _Caller(Entity):
 
 class Calls:
     def __init__(
-        self, workers: dict[str, Worker], placements: list[Placement], ids: Iterator[int], outbox: Outbox
+        self,
+        workers: dict[str, Worker],
+        placements: list[Placement],
+        clock: Clock,
+        ids: Iterator[int],
+        outbox: Outbox,
     ) -> None:
         self._workers, self._placements, self._ids, self._outbox = workers, placements, ids, outbox
+        self._clock = clock
+        self._flush_number = 0
         self.open: dict[int, tuple[Worker, _Caller]] = {}
         self._sends: dict[tuple[Client | Worker, int], int] = {}  # by sender and its number
 
+    def on_worker_joined(self, worker: Worker) -> None:
+        """It may have missed a flush, or know of an earlier controller's flush that the others missed."""
+        known = worker.registration.flush_number
+        if known < self._flush_number:
+            self._outbox.append((worker.peer, wire.MissedFlush(self._flush_number)))
+        elif known > self._flush_number:
+            self._flush_number = known
+            others = (each for each in self._workers.values() if each is not worker)
+            self._outbox += [(each.peer, wire.MissedFlush(known)) for each in others]
+
     def on_flush(self, client: Client, flush: Flush) -> None:
+        self._flush_number = self._clock.number_above(self._flush_number)
         caller = _Caller(client, flush.call, len(self._workers) + 1, sorted(self._workers))
         for worker in self._workers.values():
             if id := self._open(worker.name, caller):
-                worker.held_flushes.append(wire.FlushRunners(id))
+                worker.held_flushes.append(wire.FlushRunners(id, self._flush_number))
                 self.release_flushes(worker)
         self._settle(caller, None)
 

@@ -24,10 +24,13 @@ from disagg_transfer.controller.calls import Calls, no_such_worker
 from disagg_transfer.controller.changes import Changes
 from disagg_transfer.controller.clients import Clients
 from disagg_transfer.controller.drains import Drains
+from disagg_transfer.controller.generations import Generations
 from disagg_transfer.controller.health import Health
 from disagg_transfer.controller.outcomes import Outcomes
 from disagg_transfer.controller.placement import Placement
+from disagg_transfer.controller.reconciling import Reconciling
 from disagg_transfer.controller.requests import Request, Requests
+from disagg_transfer.controller.rollouts import Rollouts
 from disagg_transfer.controller.scheduler import Scheduler
 from disagg_transfer.controller.shedding import Shedding
 from disagg_transfer.controller.stalls import Stalls
@@ -53,7 +56,7 @@ _CATCHING_UP_S = 1.0
 _VIOLATIONS_IN_STATUS = 10
 _PROBLEMS_NAMED = 3
 _MAY_END_A_DRAIN = frozenset((from_worker.Report, from_worker.Done, from_worker.Ended))
-_standing = attrgetter("state", "attended", "concurrency")
+_standing = attrgetter("state", "attended", "concurrency", "versions")
 
 
 class ControllerCore:
@@ -70,21 +73,24 @@ class ControllerCore:
         self.graph, self.clock, self.requests = graph, clock, requests
         ids, outbox, mode = new_ids(source), self.outbox, config.canary.mode
         self.placements = placements = [Placement(role.policy) for role in config.roles]
-        self.workers = workers = Workers(config, graph, clock, outbox)
+        self.generations = generations = Generations(len(config.roles), clock)
+        self.workers = workers = Workers(config, graph, generations, clock, outbox)
         self.health = health = Health(placements, clock, mode)
         self.buffer = buffer = Buffer(config.controller.buffer_bytes, mode == "raise", clock, source)
         self._grants = grants = AdvanceGrants(outbox)
         self._shedding = Shedding(graph, placements)
         self.scheduler = scheduler = Scheduler(
-            graph, requests, placements, buffer, grants, clock, ids, outbox
+            graph, generations, requests, placements, buffer, grants, clock, ids, outbox
         )
         self.outcomes = outcomes = Outcomes(scheduler, placements, health, outbox, observer)
         self.clients = clients = Clients(
             config, graph, requests, workers, buffer, scheduler, outcomes, clock, ids, outbox
         )
-        self.calls = calls = Calls(workers.by_name, placements, ids, outbox)
+        self.calls = calls = Calls(workers.by_name, placements, clock, ids, outbox)
+        reconciling = Reconciling(graph, generations, requests, placements, scheduler, clock, ids, outbox)
+        self.rollouts = rollouts = Rollouts(config, generations, workers, reconciling, clock, ids, outbox)
         self.changes = changes = Changes(
-            config, workers.by_name, placements, has_launcher, clock, ids, outbox
+            config, workers.by_name, placements, rollouts, has_launcher, clock, ids, outbox
         )
         self._mixed: set[str] = set()  # roles whose workers are known to run different code
         self.drains = Drains(requests, placements, scheduler, clock, outbox)
@@ -130,7 +136,8 @@ class ControllerCore:
                 worker, "has left" + (leave.problem and f": {leave.problem}"), logging.INFO
             ),
             from_worker.Changed: changes.on_changed,
-            from_worker.Outdated: changes.on_outdated,
+            from_worker.Outdated: rollouts.on_outdated,
+            from_worker.FilesChecked: rollouts.on_files_checked,
             from_worker.Offer: grants.on_offer,
             from_worker.Rescind: grants.on_rescind,
             from_worker.Forward: calls.on_forward,
@@ -215,12 +222,14 @@ class ControllerCore:
             if worker.silent_s > timeout_s:
                 self._lose(worker, f"was silent for {timeout_s:g} s")
                 self.outbox.append((worker.peer, Stranger()))
+        self.workers.tick(TICK_S)
         self.clients.tick(TICK_S)
         self.requests.forget_old(now)
         self.wake(now)
         self.drains.tick(TICK_S)
         self._stalls.tick()
-        if not self.changes.rollouts:
+        self.rollouts.review()
+        if not self.rollouts.queue:
             self._warn_of_mixed_code()
         self.scheduler.head_starts.tick()
         for placement in self.placements:
@@ -295,6 +304,8 @@ class ControllerCore:
             self._shedding.on_late(task)
         elif request.client and request in request.client.suspended:
             message += ": its client had yet to read its earlier results"
+        elif not (request.versions or self.generations.open):
+            message += ": a reload in place had yet to end"
         elif not self.placements[task.role.index].places:
             message += f": {self._outage(task.role)}"
             self.drains.on_stranded(request)
@@ -308,6 +319,8 @@ class ControllerCore:
             self._lose(holder, "lost its connection")
         if worker := self.workers.admit(peer, register):
             self.placements[worker.role.index].add_worker(worker)
+            self.calls.on_worker_joined(worker)
+            self.rollouts.review()
 
     def _lose(self, worker: Worker, reason: str, level: int = logging.WARNING) -> None:
         log.log(level, "worker %s %s", worker.name, reason)
@@ -322,6 +335,7 @@ class ControllerCore:
         self.scheduler.dispatch(placement)
         self.calls.on_worker_gone(worker)
         self.changes.on_worker_gone(worker)
+        self.rollouts.on_worker_gone(worker)
         if claim := self.workers.claims.pop(worker.name, None):
             self._on_register(claim[0], claim[1])
 
@@ -332,7 +346,11 @@ class ControllerCore:
         worker.registration.concurrency = report.concurrency or worker.registration.concurrency
         if _standing(report) != _standing(earlier):
             had_places = placement.places
+            if report.versions is not None:
+                worker.loaded = {each.version: each for each in report.versions}
+                worker.serves = worker.serves or set()
             placement.review_rotation(self.clock.now)
+            self.rollouts.review()
             if had_places and not (placement.places or self.drains.closing) and report.state != "starting":
                 log.warning("%s", self._outage(worker.role))
         placement.rank(worker)

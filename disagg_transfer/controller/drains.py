@@ -106,7 +106,12 @@ class Drains:
 
 
 def _has_begun(worker: Worker, request: Request) -> bool:
-    return request not in worker.given_up and worker in request.workers
+    """And it has the code that the request runs on."""
+    if request in worker.given_up or worker not in request.workers:
+        return False
+    return (
+        worker.loaded is None or not request.versions or request.versions[worker.role.index] in worker.trusted
+    )
 
 
 def _has_yet_to_pass(request: Request, worker: Worker) -> bool:

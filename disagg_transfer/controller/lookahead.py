@@ -42,7 +42,8 @@ def recalls(placement: Placement, now: float) -> list[Assignment]:
             free.pop(worker, None)  # it may be being emptied for that task
     found = []
     for worker in dict.fromkeys(job.worker for job in placement.unstarted):
-        limits, jobs = worker.registration, sorted(worker.jobs.values(), key=_turn)
+        limits = worker.registration
+        jobs = sorted((job for job in worker.jobs.values() if not job.beside), key=_turn)
         places = 0 if _is_in_batch(worker) else limits.concurrency
         # One that has passed large ones was not sent ahead, and would only pass them again.
         small = [job for job in jobs if job.input_bytes <= SMALL_BYTES]
@@ -74,7 +75,9 @@ def let_roam(placement: Placement, now: float) -> bool:
 def _is_in_batch(worker: Worker) -> bool:
     """Then its other places are of no use until that has ended."""
     takes_batches = worker.registration.prefetched > PREFETCHED_JOBS
-    return takes_batches and any(job.started_at is not None for job in worker.jobs.values())
+    return takes_batches and any(
+        job.started_at is not None and not job.beside for job in worker.jobs.values()
+    )
 
 
 def _turn(job: Assignment) -> float:

@@ -81,7 +81,7 @@ class Outcomes:
                 scheduler.complete(task, job, done)
                 if job.head_starts:
                     scheduler.end_head_starts(job)
-                if placement.queue or placement.lanes:
+                if placement.queue or placement.lanes or placement.outgoing:
                     scheduler.dispatch(placement)
                 return
         self._outbox += [(worker.peer, wire.Drop(each.ticket)) for each in done.chunks if each.data is None]

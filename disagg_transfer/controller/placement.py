@@ -23,35 +23,41 @@ _jobs_of = attrgetter("jobs")
 _Entry = tuple[int, int, int, Task]  # after its request's negated priority and number, and its part
 
 
+def _is_held(worker: Worker) -> bool:
+    return bool(worker.held_flushes) or worker.isolating or worker.unread_bytes >= UNREAD_BYTES
+
+
 def has_room(worker: Worker) -> bool:
-    if worker.held_flushes or worker.isolating or worker.unread_bytes >= UNREAD_BYTES:
+    if _is_held(worker):
         return False
     # A head start may stall, so it keeps only the place of a job that would wait anyway.
     limits = worker.registration
     places = limits.concurrency + (0 if worker.expected else limits.prefetched + worker.lookahead)
-    return len(worker.jobs) + worker.report.stale_jobs < (1 if worker.rests else places)
+    return worker.load < (1 if worker.rests else places)
 
 
 def may_overfill(worker: Worker) -> bool:
     """Whether nothing but the count of its jobs could stand in the way of one more."""
-    is_held = worker.held_flushes or worker.isolating or worker.rests or worker.unread_bytes >= UNREAD_BYTES
-    return worker.in_rotation and not is_held
+    return worker.in_rotation and not (worker.rests or _is_held(worker))
 
 
 def lets_small_pass(worker: Worker) -> bool:
     """Whether it would have room, but for jobs whose large inputs are still on their way."""
     places = worker.registration.concurrency + worker.registration.prefetched
-    others = sum(job.arrived_at is not None or job.input_bytes <= SMALL_BYTES for job in worker.jobs.values())
+    jobs = (job for job in worker.jobs.values() if not job.beside)
+    others = sum(job.arrived_at is not None or job.input_bytes <= SMALL_BYTES for job in jobs)
     return others + worker.report.stale_jobs < places and may_overfill(worker)
 
 
 def is_allowed(task: Task, worker: Worker) -> bool:
-    return task.pinned_to in ("", worker.name)
+    return task.pinned_to in ("", worker.name) and worker.can_run(task.version)
 
 
 def fits(task: Task, worker: Worker) -> bool:
-    if task.request.pin and not is_allowed(task, worker):
-        return False
+    return is_allowed(task, worker) and _is_large_enough(task, worker)
+
+
+def _is_large_enough(task: Task, worker: Worker) -> bool:
     limits = worker.registration
     input_bytes = max(task.input_bytes, task.chunk_bytes)
     return input_bytes <= limits.largest_input_bytes and task.output_bytes <= limits.largest_output_bytes
@@ -60,7 +66,7 @@ def fits(task: Task, worker: Worker) -> bool:
 def may_join(task: Task, worker: Worker) -> bool:
     """Suspects of a crash share a worker only in small groups. Other jobs run beside them freely."""
     if task.group_limit <= 1:
-        return not (task.group_limit and worker.load)
+        return not (task.group_limit and (worker.jobs or worker.report.stale_jobs))
     limits = [job.task.group_limit for job in worker.jobs.values() if job.task and job.task.group_limit]
     return len(limits) < min([task.group_limit, *limits])
 
@@ -74,6 +80,14 @@ def may_overtake(task: Task, worker: Worker) -> bool:
     return has_room and may_overfill(worker) and fits(task, worker) and may_join(task, worker)
 
 
+def _has_room_beside(worker: Worker, version: int) -> bool:
+    """For a job of another version than the role's current one. None is sent ahead."""
+    if worker.serves is None:
+        return has_room(worker)
+    jobs = sum(job.version == version for job in worker.jobs.values())
+    return jobs < worker.registration.concurrency and not _is_held(worker)
+
+
 def _key(task: Task) -> tuple[int, int, int]:
     return -task.request.priority, task.request.number, task.part or 0
 
@@ -84,6 +98,8 @@ class Placement:
         self.queue: list[_Entry] = []  # highest priority first, and of those the oldest
         # Tasks that no worker with room has suited, by what they need, so that they hold up no others.
         self.lanes: dict[Hashable, list[_Entry]] = {}
+        self.version = 0  # of the role's code, for the tasks above and the workers in rotation
+        self.outgoing: list[_Entry] = []  # tasks of an earlier version, for the workers that still have it
         self.unstarted: dict[Assignment, None] = {}  # at the workers, and still wanted
         self.recent = deque[Assignment](maxlen=RECENT_JOBS)  # done; for shedding.py, as are the next two
         self.ran_in_a_row = RECENT_JOBS  # jobs since a request went past this role
@@ -101,11 +117,11 @@ class Placement:
 
     @property
     def queued(self) -> list[Task]:
-        return [entry[-1] for line in (*self.lanes.values(), self.queue) for entry in line]
+        return [entry[-1] for line in (self.outgoing, *self.lanes.values(), self.queue) for entry in line]
 
     @property
     def heads(self) -> list[Task]:
-        return [line[0][-1] for line in (*self.lanes.values(), self.queue) if line]
+        return [line[0][-1] for line in (self.outgoing, *self.lanes.values(), self.queue) if line]
 
     def add_worker(self, worker: Worker) -> None:
         self._picks += 1
@@ -127,10 +143,39 @@ class Placement:
 
     def too_small(self, task: Task) -> list[Worker]:
         """The role's workers, if none is large enough for the task. One that is restarting counts."""
-        known = self._known.values()
-        if not self.workers or any(fits(task, worker) for worker in known):
-            return []
-        return [worker for worker in known if is_allowed(task, worker)]
+        allowed = []
+        for worker in self._known.values() if self.workers else ():
+            if task.pinned_to in ("", worker.name):
+                if _is_large_enough(task, worker):
+                    return []
+                allowed.append(worker)
+        return allowed
+
+    def may_serve(self, task: Task) -> bool:
+        return any(self.takes_jobs(worker) and fits(task, worker) for worker in self.workers)
+
+    def takes_jobs(self, worker: Worker) -> bool:
+        """Of whichever versions it can run."""
+        report = worker.report
+        lends_a_hand = self.uses_draining and report.state == "draining" and report.attended
+        return not worker.dismissed and (report.state in ("ready", "unhealthy") or lends_a_hand)
+
+    def set_version(self, version: int) -> None:
+        if version == self.version:
+            return
+        self.version = version
+        entries = sorted((*_key(task), task) for task in self.queued)
+        self.queue = [entry for entry in entries if entry[-1].version == version]
+        self.outgoing = [entry for entry in entries if entry[-1].version != version]
+        self.lanes = {}
+        for worker in self.workers:
+            for job in worker.jobs.values():
+                job.beside = self.is_beside(worker, job.version)
+            worker.jobs_beside = sum(job.beside for job in worker.jobs.values())
+            self.rank(worker)
+
+    def is_beside(self, worker: Worker, version: int) -> bool:
+        return version != self.version and worker.serves is not None
 
     def review_rotation(self, now: float) -> None:
         """Unhealthy workers get no work, unless the role has no other kind."""
@@ -139,6 +184,7 @@ class Placement:
         chosen = set(healthy or able)
         self.places = sum(worker.registration.concurrency for worker in chosen)
         for worker in self.workers:
+            worker.is_benched = worker not in chosen and worker.can_run(self.version)
             if worker.in_rotation != (worker in chosen):
                 worker.in_rotation = worker in chosen
                 self.rank(worker)
@@ -153,7 +199,9 @@ class Placement:
             # The lowest score wins, and of equals the one that was picked longest ago.
             report, score = worker.report, 0
             if self._policy == "shortest_queue":
-                score = len(worker.jobs) + report.stale_jobs + worker.expected
+                score = (
+                    len(worker.jobs) + report.stale_jobs + worker.expected
+                )  # beside it too, they share a GPU
             elif self._policy == "max_free_bytes":
                 score = worker.input_bytes + report.usage.kept_bytes - worker.registration.receive_pool_bytes
             worker.rank = (score, worker.picked, worker)
@@ -162,7 +210,7 @@ class Placement:
             self._passable[worker] = None
 
     def remove(self, task: Task) -> None:
-        for needs, line in ((None, self.queue), *self.lanes.items()):
+        for needs, line in ((None, self.queue), (None, self.outgoing), *self.lanes.items()):
             place = bisect_left(line, _key(task))
             if place < len(line) and line[place][-1] is task:
                 del line[place]
@@ -171,6 +219,9 @@ class Placement:
 
     def place(self, task: Task) -> Worker | None:
         """A worker for it, if nothing waits and one suits it. Otherwise it is queued."""
+        if task.version != self.version:
+            insort(self.outgoing, (*_key(task), task))
+            return None
         request, is_first = task.request, not (self.queue or self.lanes)
         if request.priority or (is_first and not self.unstarted):
             self._has_priorities = bool(request.priority)
@@ -181,7 +232,9 @@ class Placement:
 
     def next_pair(self) -> tuple[Task, Worker] | None:
         """The caller must `rank` the worker before it asks again."""
-        pair = self._pair_with_room() if self._with_room else None
+        pair = self._outgoing_pair() if self.outgoing else None
+        if not pair and self._with_room:
+            pair = self._pair_with_room()
         if not pair and self._has_priorities:
             pair = self._overtaking_pair()
         if not pair and self._passable and not (self._with_room or self.lanes):
@@ -190,6 +243,8 @@ class Placement:
 
     def choose_ahead(self, task: Task, input_bytes: int) -> Worker | None:
         """For a task that is about to be queued, unless it would have to wait."""
+        if task.version != self.version:
+            return None
         home = self._home(task, Counter())
         for _, _, worker in () if self.queue or self.lanes else self._with_room:
             limits = worker.registration
@@ -205,6 +260,24 @@ class Placement:
         """A retry goes to another worker if there is one."""
         able = [worker for worker in self.workers if worker.in_rotation and fits(task, worker)]
         return [worker for worker in able if worker not in task.avoid] or able
+
+    def _outgoing_pair(self) -> tuple[Task, Worker] | None:
+        free_by_version: dict[int, list[Worker]] = {}
+        for place, (*_, task) in enumerate(self.outgoing[:_PASSED_TASKS]):
+            if task.version not in free_by_version:
+                able = filter(self.takes_jobs, self.workers)
+                free_by_version[task.version] = [
+                    each for each in able if _has_room_beside(each, task.version)
+                ]
+            suited = [
+                each for each in free_by_version[task.version] if fits(task, each) and may_join(task, each)
+            ]
+            if suited:
+                del self.outgoing[place]
+                return task, min(
+                    suited, key=lambda each: (each in task.avoid, each.is_benched, len(each.jobs))
+                )
+        return None
 
     def _pair_with_room(self) -> tuple[Task, Worker] | None:
         queue, emptying = self.queue, None  # a worker, for a task that must run alone
@@ -266,7 +339,7 @@ class Placement:
         return home if load < 2 * (usual + len(self.queue) / len(self.workers)) + 4 else None
 
     def _overtaking_pair(self) -> tuple[Task, Worker] | None:
-        for task in sorted(self.heads, key=_key):
+        for task in sorted((each for each in self.heads if each.version == self.version), key=_key):
             priority = task.request.priority
             lower = (
                 job.worker for job in self.unstarted if job.task and job.task.request.priority < priority
@@ -310,6 +383,4 @@ class Placement:
         return next((each for each in benched if fits(task, each) and may_join(task, each)), None)
 
     def _is_able(self, worker: Worker) -> bool:
-        report = worker.report
-        lends_a_hand = self.uses_draining and report.state == "draining" and report.attended
-        return not worker.dismissed and (report.state in ("ready", "unhealthy") or lends_a_hand)
+        return self.takes_jobs(worker) and worker.can_run(self.version)

@@ -26,6 +26,8 @@ KEPT_STEPS = 256  # of a request's history, and of its assignments
 _FURTHEST = ("running", "transferring", "ready", "queued", "blocked", "done", "skipped")
 _STEP_BYTES = 256  # about what one of those takes
 
+Versions = tuple[int, ...]  # a generation: by role, the version of its code
+
 
 class Request(Entity):
     token: bytes
@@ -43,6 +45,8 @@ class Request(Entity):
     priority: int = 0
     affinity: int = 0  # a hash of its key, if it has one
     pin: tuple[int, str] | None = None  # a role, and the one worker that may serve it
+    versions: Versions | None = None  # from when its first tasks are queued
+    codes: set[tuple[int, str]] = set()  # since then: each role that it was sent to, with that worker's code
     tasks: list[list[Task]] = []  # by role: one, or one for each part
     result: Chunk | None = None  # while it is being collected
     last_states: list[str] | None = None  # by role, once it is over, unless all were done

@@ -16,6 +16,7 @@ from disagg_transfer.config.graph import CLIENT, Graph
 from disagg_transfer.controller import copies, inputs, routing
 from disagg_transfer.controller.advance_grants import AdvanceGrants
 from disagg_transfer.controller.buffer import Buffer
+from disagg_transfer.controller.generations import Generations
 from disagg_transfer.controller.head_starts import HeadStarts
 from disagg_transfer.controller.placement import UNREAD_BYTES, Placement
 from disagg_transfer.controller.requests import KEPT_STEPS, Request, Requests
@@ -38,6 +39,7 @@ class Scheduler:
     def __init__(
         self,
         graph: Graph,
+        generations: Generations,
         requests: Requests,
         placements: list[Placement],
         buffer: Buffer,
@@ -48,6 +50,7 @@ class Scheduler:
     ) -> None:
         self._graph, self._requests, self._placements, self._buffer = graph, requests, placements, buffer
         self._grants, self._clock, self._ids, self._outbox = grants, clock, ids, outbox
+        self._generations = generations
         self.head_starts = HeadStarts(graph, placements, clock, outbox)
         self.review_at = math.inf  # set while tasks wait, for shedding and recalls
         self.awaits_quick_job = False  # it has just begun, and nothing else is under way
@@ -65,6 +68,8 @@ class Scheduler:
             request in self.parked or (not request.workers and request is not self.favoured)
         ):
             self.parked[request] = None
+            return
+        if request.versions is None and not self._generations.bind(request):
             return
         for index in roles:
             role = self._graph.roles[index]
@@ -107,6 +112,8 @@ class Scheduler:
         request.result = None
         for index in range(len(request.tasks)):
             self._reset_role(request, index)
+        request.versions = None
+        request.codes.clear()
         self.advance(request, self._graph.followers[CLIENT])
 
     def finish(self, request: Request, failure: Failure | None) -> None:
@@ -143,19 +150,28 @@ class Scheduler:
         request.tasks, request.input.chunks, request.params = [], [], b""
         request.held_input = request.result = None
         request.workers.clear()
+        request.codes.clear()
         self._requests.retire(request)
 
     def dispatch(self, placement: Placement) -> None:
-        while (placement.queue or placement.lanes) and (pair := placement.next_pair()):
+        while (placement.queue or placement.lanes or placement.outgoing) and (pair := placement.next_pair()):
             self.assign(*pair)
 
     def assign(self, task: Task, worker: Worker, is_expected: bool = False) -> None:
         """The task must be out of its queue."""
         request, now, placement = task.request, self._clock.now, self._placements[task.role.index]
-        behind = len(worker.jobs) + worker.report.stale_jobs >= worker.registration.concurrency
+        version = task.version
+        behind = worker.load >= worker.registration.concurrency
         job = task.assignment = Assignment(
-            next(self._ids), worker, task, task.part, task.attempts + 1, task.queued_at, now, behind
+            next(self._ids), worker, task, task.part, task.attempts + 1, task.queued_at, now, behind, version
         )
+        if worker.loaded:
+            job.code = worker.loaded[version].code
+            request.codes.add((task.role.index, job.code))
+        if placement.is_beside(worker, version):
+            job.beside = True
+            job.behind = False
+            worker.jobs_beside += 1
         worker.jobs[job.id], placement.unstarted[job], worker.isolating = job, None, task.group_limit == 1
         request.workers.add(worker)
         request.assignments.append(job)
@@ -164,7 +180,9 @@ class Scheduler:
         assign = wire.Assign(
             job.id, request.token, request.id, job.attempt, [], timeout_s, request.params, task.part, parts
         )
-        assign.priority, assign.alone = request.priority, task.alone
+        assign.priority = request.priority
+        assign.alone = task.alone
+        assign.version = version
         self._outbox.append((worker.peer, assign))
         job.unread_bytes = len(request.params)
         if task.emitted and task.emitted.values:
@@ -217,7 +235,7 @@ class Scheduler:
         if job is None or job.started_at is not None:
             return
         job.started_at, placement = self._clock.now, self._placements[worker.role.index]
-        job.code, was_throttled = worker.report.code, worker.unread_bytes >= UNREAD_BYTES
+        was_throttled = worker.unread_bytes >= UNREAD_BYTES
         worker.unread_bytes, job.unread_bytes = worker.unread_bytes - job.unread_bytes, 0
         if task := job.task:
             del placement.unstarted[job]
@@ -283,6 +301,8 @@ class Scheduler:
         """Takes a job off its worker's books, and returns the task if that still wants it."""
         worker = job.worker
         del worker.jobs[job.id]
+        if job.beside:
+            worker.jobs_beside -= 1
         worker.input_bytes -= job.input_bytes
         worker.unread_bytes -= job.unread_bytes
         worker.isolating = False

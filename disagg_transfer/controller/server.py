@@ -37,6 +37,7 @@ class ControllerServer:
     ) -> None:
         self._config, self._service = config, service
         self.core = ControllerCore(config, random.SystemRandom(), observer, launcher_fd is not None)
+        self.core.clock.epoch = time.time() - time.monotonic()
         self._launcher = None if launcher_fd is None else LauncherLink(socket.socket(fileno=launcher_fd))
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf

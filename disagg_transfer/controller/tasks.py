@@ -88,6 +88,12 @@ class Task(Entity):
     group_limit: int = 0  # after a crash: how many suspects may share a worker. At 1 it runs alone
 
     @property
+    def version(self) -> int:
+        """Of its role's code, unless it is blocked."""
+        assert self.request.versions
+        return self.request.versions[self.role.index]
+
+    @property
     def pinned_to(self) -> str:
         """The name of the one worker that may run it, if its request names one of this role."""
         pin = self.request.pin
@@ -130,6 +136,10 @@ class Assignment(Entity):
     queued_at: float
     assigned_at: float
     behind: bool  # its worker had no free place for it
+    version: int
+    beside: bool = (
+        False  # it runs on other runners than the role's current ones, and takes no place of theirs
+    )
     input_bytes: int = 0
     unread_bytes: int = 0  # of its message, until it starts
     arrived_at: float | None = None
@@ -139,7 +149,7 @@ class Assignment(Entity):
     recalled_for: Worker | None = None  # its own worker, if no other is meant to have it
     timings: Timings | None = None
     outcome: str = "open"
-    code: str = ""  # that its worker ran when it started
+    code: str = ""  # of the runners that it was sent to
     head_starts: list[HeadStart] = []  # that its output has got
     # As a reader:
     fed_at: float | None = None  # when its writer finished

@@ -11,6 +11,7 @@ from disagg_transfer.addresses import is_loopback
 from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.config import Config
 from disagg_transfer.config.graph import Graph, Role
+from disagg_transfer.controller.generations import Generations
 from disagg_transfer.controller.requests import Request
 from disagg_transfer.controller.tasks import Assignment, Chunk
 from disagg_transfer.wire import worker as wire
@@ -38,7 +39,19 @@ class Worker(Entity):
     silent_s: float = 0.0
     gone_at: float | None = None
     why_gone: str = ""
+    # For reconciling.py and rollouts.py. The first two are None if its runners attach by themselves.
+    loaded: dict[int, wire.LoadedVersion] | None = None
+    serves: set[int] | None = None  # the versions that are ready and trusted
+    trusted: set[int] = set()  # versions for which its code counts
+    order: wire.Load | None = None  # until it is answered
+    failed_loads: int = 0
+    load_problem: str = ""
+    next_load_at: float = 0.0
+    objection: str = ""  # why its code does not count
+    judge_at: float = 0.0
     # For placement.py:
+    is_benched: bool = False  # it could take jobs, and healthier workers go first
+    jobs_beside: int = 0
     in_rotation: bool = False
     rank: tuple[int, int, Worker] | None = None  # its entry among the workers with room
     picked: int = 0  # when it was last picked, as a count of picks
@@ -64,13 +77,20 @@ class Worker(Entity):
 
     @property
     def load(self) -> int:
-        return len(self.jobs) + self.report.stale_jobs
+        return len(self.jobs) - self.jobs_beside + self.report.stale_jobs
+
+    def can_run(self, version: int) -> bool:
+        return self.serves is None or version in self.serves
 
     @property
     def state(self) -> wire.WorkerState:
         if self.gone_at is not None:
             return "gone"
-        return "unhealthy" if self.report.state == "ready" and not self.in_rotation else self.report.state
+        if self.report.state != "ready":
+            return self.report.state
+        if self.serves == set():
+            return "starting"
+        return "unhealthy" if self.is_benched else "ready"
 
     @property
     def problem(self) -> str | None:
@@ -83,13 +103,22 @@ class Worker(Entity):
             case "draining" | "drained":
                 return f"it is {self.state}, and gets no new request; `undrain` gives it work again"
             case "starting":
-                return self.report.problem or "it has only just joined"
+                if self.load_problem:
+                    return f"it cannot load the pipeline's current code: {self.load_problem}"
+                return self.objection or self.report.problem or "it has only just joined"
         return self.report.problem or "it keeps failing jobs or producing violations, so others go first"
 
 
 class Workers:
-    def __init__(self, config: Config, graph: Graph, clock: Clock, outbox: Outbox) -> None:
-        self._config, self._graph, self._clock, self._outbox = config, graph, clock, outbox
+    def __init__(
+        self, config: Config, graph: Graph, generations: Generations, clock: Clock, outbox: Outbox
+    ) -> None:
+        self._config = config
+        self._graph = graph
+        self._generations = generations
+        self._clock = clock
+        self._outbox = outbox
+        self._age_s = 0.0
         self._settings = wire.agreed_settings(config)
         self.by_peer: dict[Hashable, Worker] = {}
         self.by_name: dict[str, Worker] = {}
@@ -97,6 +126,14 @@ class Workers:
         # A restarted daemon can be back before its old connection is known to be dead.
         # Its claim waits until the holder of the name has answered a ping, or has gone.
         self.claims: dict[str, tuple[Hashable, wire.Register, float]] = {}
+
+    @property
+    def may_rejoin(self) -> bool:
+        """Whether this controller is so new that an earlier one's workers may still be on their way."""
+        return self._age_s < self._config.controller.worker_timeout_s
+
+    def tick(self, elapsed_s: float) -> None:
+        self._age_s += elapsed_s
 
     def admit(self, peer: Hashable, register: wire.Register) -> Worker | None:
         name = register.origin.worker
@@ -120,7 +157,10 @@ class Workers:
         if earlier and earlier.registration.origin.start_id == register.origin.start_id:
             worker.jobs_done, worker.benched_until = earlier.jobs_done, earlier.benched_until
         log.info("worker %s joined role %s over %s", name, register.role, register.transport)
-        self._outbox.append((peer, wire.Registered(self._config.controller.worker_timeout_s)))
+        if register.generation:
+            self._generations.learn(register.generation)
+        timeout_s = self._config.controller.worker_timeout_s
+        self._outbox.append((peer, wire.Registered(timeout_s, self._generations.describe())))
         for other in self.by_name.values():
             self._introduce(worker, other)
             self._introduce(other, worker)

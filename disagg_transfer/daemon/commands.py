@@ -98,18 +98,33 @@ class Unmap(Command):
 
 
 class ReplaceRunners(Command):
+    runner_set: int
     hung: bool = False
 
 
-class Reload(Command):
-    """Loads new runners, and has the core hand over to them. Gives why that failed, or nothing."""
+class LoadRunners(Command):
+    """Starts a set of runners, and keeps it alive from then on. Gives why it did not load, or nothing."""
 
+    runner_set: int
+    snapshot: int  # names the files that it runs. They are read now, unless runners have loaded them before
+    kept_snapshots: list[int]  # no later command asks for any other
     in_place: bool
     timeout_s: float
 
 
 class RetireRunners(Command):
-    """They have been dismissed in order, and the next take their place."""
+    runner_set: int
+    in_order: bool  # they have been told, and may take a moment to close
+
+
+class ResumeRunners(Command):
+    """A drain has been undone."""
+
+
+class CompareFiles(Command):
+    """Gives whether a reload would bring in other code than that set's."""
+
+    runner_set: int
 
 
 class Reconnect(Command):

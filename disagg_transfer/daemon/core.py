@@ -12,15 +12,15 @@ from typing import Any
 from disagg_transfer.basics import Clock
 from disagg_transfer.daemon.commands import Exit, Reconnect
 from disagg_transfer.daemon.identity import Identity
-from disagg_transfer.daemon.jobs.batches import Batches
+from disagg_transfer.daemon.jobs.batches import FlushCall
 from disagg_transfer.daemon.jobs.deliveries import Deliveries, Delivery
 from disagg_transfer.daemon.jobs.drain import Drain
 from disagg_transfer.daemon.jobs.early_outputs import EarlyOutputs
-from disagg_transfer.daemon.jobs.handover import Handover, Successors
+from disagg_transfer.daemon.jobs.handover import Handover, Loading
 from disagg_transfer.daemon.jobs.lifecycle import Jobs
-from disagg_transfer.daemon.jobs.ranks import Ranks
 from disagg_transfer.daemon.jobs.reading import Reading
 from disagg_transfer.daemon.jobs.reservations import Reservation, Reservations
+from disagg_transfer.daemon.jobs.runner_sets import RunnerSets
 from disagg_transfer.daemon.jobs.sends import OpenSend, Sends
 from disagg_transfer.daemon.jobs.states import JobRecord
 from disagg_transfer.daemon.jobs.stream_room import Spilling, StreamRoom
@@ -128,20 +128,22 @@ class DaemonCore:
             canary.sweep_rate_bytes, (send, receive), chunks, inbound.waiting, checks, counters, clock
         )
 
-        self.ranks, self.drain = ranks, drain = Ranks(me, segments, clock, outbox), Drain(outbox)
-        self.batches = batches = Batches(me, ranks, inbound, clock, outbox)
-        self.room = room = StreamRoom(me, streams, send, overflow, ranks, counters, clock, outbox)
-        self.uploads = uploads = Uploads(me, ranks, segments, outbox)
-        early = EarlyOutputs(me, batches.open, outputs, chunks, outbox)
+        self.sets = sets = RunnerSets(me, segments, inbound, clock, outbox)
+        self.drain = drain = Drain(outbox)
+        self._flush_number = 0  # of the last flush that it heard of
+        open_jobs = sets.open_jobs
+        ranks_by_link = sets.ranks_by_link
+        self.room = room = StreamRoom(me, streams, send, overflow, open_jobs, counters, clock, outbox)
+        self.uploads = uploads = Uploads(me, sets, segments, outbox)
+        early = EarlyOutputs(me, open_jobs, outputs, chunks, outbox)
         self.reservations = slots = Reservations(
-            role, batches.open, send, room, early, ranks, leases, clock, outbox
+            role, open_jobs, send, room, early, ranks_by_link, leases, clock, outbox
         )
-        self.reading = reading = Reading(role, batches.open, inflows, inbound, ranks, leases, outbox)
-        self.writing = writing = Writing(batches.open, streams, room, slots, ranks, leases, outbox)
+        self.reading = reading = Reading(role, open_jobs, inflows, inbound, ranks_by_link, leases, outbox)
+        self.writing = writing = Writing(open_jobs, streams, room, slots, ranks_by_link, leases, outbox)
         self.jobs = jobs = Jobs(
             me,
-            ranks,
-            batches,
+            sets,
             slots,
             early,
             uploads,
@@ -155,11 +157,11 @@ class DaemonCore:
             outbox,
             observer,
         )
-        self._handover = handover = Handover(ranks, batches, jobs, drain, uploads, outbox)
         self.runner_problem = "no runner has attached"  # the server keeps these two up to date
         self.runner_usage = worker.RunnerUsage()
         self.sends = sends = Sends(me, outputs, chunks, leases, checks, clock, outbox)
-        self.deliveries = deliveries = Deliveries(me, ranks, drain, inbound, leases, segments, clock, outbox)
+        self._handover = handover = Handover(me, sets, jobs, sends, drain, outbox)
+        self.deliveries = deliveries = Deliveries(me, sets, drain, inbound, leases, segments, clock, outbox)
 
         self._on_event: dict[tuple[Happening, type], Callable[[Any, Any], None]] = {
             ("reserved", Group): inbound.on_reserved,
@@ -198,7 +200,8 @@ class DaemonCore:
             ("arrived", Delivery): deliveries.on_arrived,
             ("arrived", Inflow): inflows.on_arrived,
             ("cut", JobRecord): jobs.on_stream_cut,
-            ("reloaded", worker.ReloadRunners): handover.on_reloaded,
+            ("loaded", Loading): handover.on_loaded,
+            ("checked", worker.FilesChecked): handover.on_files_compared,
         }
         self._from_controller: dict[type, Callable[[Any], None]] = {
             worker.Registered: self._on_registered,
@@ -218,10 +221,14 @@ class DaemonCore:
             worker.Verdict: deliveries.on_verdict,
             worker.Landed: sends.on_landed,
             worker.Settled: sends.on_settled,
-            worker.FlushRunners: batches.on_flush_runners,
+            worker.FlushRunners: self._on_flush,
+            worker.MissedFlush: self._on_missed_flush,
             worker.StartDrain: lambda _: drain.start(),
             worker.EndDrain: handover.on_end_drain,
-            worker.ReloadRunners: handover.on_reload,
+            worker.Generation: handover.on_generation,
+            worker.Load: handover.on_load,
+            worker.Retire: handover.on_retire,
+            worker.CheckFiles: handover.on_check_files,
             worker.Dismissed: drain.on_dismissed,
             worker.Gone: lambda gone: ports.forget(gone.start_id),
             worker.Source: borrowing.on_source,
@@ -242,7 +249,7 @@ class DaemonCore:
             peer.Chunks: lambda chunks, _: inflows.on_chunks(chunks),
         }
         self._from_rank: dict[type, Callable[[int, Any], None]] = {
-            local.Take: ranks.on_take,
+            local.Take: lambda link, take: sets.of_link(link).ranks.on_take(link, take),
             local.Staged: early.on_staged,
             local.Finish: jobs.on_finish,
             local.Fail: jobs.on_fail,
@@ -250,13 +257,13 @@ class DaemonCore:
             local.Emit: writing.on_emit,
             local.Resume: writing.on_resume,
             local.Write: writing.on_write,
-            local.Streamed: ranks.tell_others,
+            local.Streamed: lambda link, streamed: sets.of_link(link).ranks.tell_others(link, streamed),
             local.Consumed: reading.on_consumed,
             local.Open: reading.on_open,
             local.Agree: reading.on_agree,
             local.Reserve: slots.on_reserve,
             local.Pieces: slots.on_pieces,
-            local.Flushed: batches.on_flushed,
+            local.Flushed: jobs.on_flushed,
             local.Send: sends.on_send,
             local.Receive: deliveries.on_receive,
             local.Discard: deliveries.on_discard,
@@ -279,8 +286,8 @@ class DaemonCore:
     @property
     def state(self) -> worker.WorkerState:
         if self.drain.started:
-            return "drained" if self.ranks.closed else "draining"
-        if not self.ranks.ready:
+            return "drained" if self.sets.closed else "draining"
+        if not self.sets.in_service:
             return "starting"
         return "unhealthy" if self._ailment() else "ready"
 
@@ -289,7 +296,7 @@ class DaemonCore:
         unfenced = self.grants.quarantined and self.me.role.pool_device != "cpu"
         if unfenced and self.grants.quarantined_bytes > self.receive_pool.size // 2:
             return "over half of its receive pool is quarantined; restart it"
-        if self._stalled_canaries & self.ranks.by_link.keys():
+        if self._stalled_canaries & self.sets.ranks_by_link.keys():
             return "the canary of its model's cache has stalled"
         return "" if self.sweep.healthy else "its transfers advance but their checks do not"
 
@@ -299,8 +306,8 @@ class DaemonCore:
         transfers = (
             self.sends.open or self.deliveries.open or self.pushes.counted or self.reservations.waiting
         )
-        jobs = self.jobs.by_id or self.batches.line or self.batches.flush
-        return bool(jobs or transfers) or self._has_undelivered
+        is_flushing = any(each.batches.line or each.batches.flush for each in self.sets.by_id.values())
+        return bool(self.jobs.by_id or is_flushing or transfers) or self._has_undelivered
 
     @property
     def _has_undelivered(self) -> bool:
@@ -325,7 +332,7 @@ class DaemonCore:
             role=role.name,
             transport=me.transport,
             pid=me.pid,
-            concurrency=self.ranks.concurrency,
+            concurrency=me.concurrency(is_async=False),
             max_receives=me.config.transfer.max_receives,
             receive_pool_bytes=role.receive_pool_bytes,
             overflow_bytes=role.overflow_bytes,
@@ -335,6 +342,8 @@ class DaemonCore:
             network=me.network,
             attach_within_s=None if role.is_supervised else role.hang_grace_s,
             prefetched=role.batch or PREFETCHED_JOBS,
+            generation=self._handover.generation,
+            flush_number=self._flush_number,
         )
         self.outbox.to_controller.append(register)
         self._settle()
@@ -360,12 +369,12 @@ class DaemonCore:
         self.clock.now = now
         for message in messages:
             if on_rank := self._from_rank.get(type(message)):
-                if link in self.ranks.by_link:  # a dismissed runner's words count for nothing
+                if link in self.sets.ranks_by_link:  # a dismissed runner's words count for nothing
                     on_rank(link, message)
             elif on_any := self._from_any_link.get(type(message)):
                 on_any(link, message)
-            elif isinstance(message, local.Attach) and link not in self.segments.shared:
-                self.ranks.on_attach(link, message, pid)
+            elif isinstance(message, local.Attach) and not self.has_met(link):
+                self.sets.on_attach(link, message, pid)
             else:
                 raise ProtocolError(f"a {type(message).__name__} message does not belong on this link")
             while self.outbox.events:
@@ -375,30 +384,29 @@ class DaemonCore:
     def on_link_closed(self, link: int, now: float) -> None:
         """Call only once no process at the far end can touch a slot."""
         self.clock.now = now
-        if link in self.ranks.by_link:
+        if link in self.sets.ranks_by_link:
+            ranks = self.sets.of_link(link).ranks
             self.jobs.on_runner_left(link, "closed its connection")
-            self.ranks.forget(link)
+            ranks.forget(link)
         self.segments.shared.pop(link, None)
         for part in (self.borrowing, self.sends, self.deliveries, self.leases, self.lending, self.streams):
             part.on_closed(link)
         self._settle()
 
-    def on_runner_exited(self, reason: str, now: float) -> None:
+    def has_met(self, link: int) -> bool:
+        return link in self.segments.shared or link in self.sets.ranks_by_link
+
+    def on_runner_exited(self, runner_set: int, reason: str, now: float) -> None:
         """A runner that this daemon started has died."""
         self.clock.now = now
-        self.jobs.lose_runners(reason)
+        if runners := self.sets.by_id.get(runner_set):
+            self.jobs.lose_runners(runners, reason)
         self._settle()
 
     def on_completed(self, command: int, result: object, now: float) -> None:
         self.clock.now, event = now, self.outbox.awaited.pop(command)
         event.result = result
         self.route(event)
-        self._settle()
-
-    def hand_over(self, successors: Successors, now: float) -> None:
-        """For a Reload: dismisses the runners once their jobs have ended, and attaches these."""
-        self.clock.now = now
-        self._handover.begin(successors)
         self._settle()
 
     def terminate(self, now: float) -> None:
@@ -450,64 +458,74 @@ class DaemonCore:
             kept_bytes=self.leases.kept_bytes,
             lent_bytes=self.lending.lent_bytes,
         )
-        pids = [rank.pid for rank in sorted(self.ranks.by_link.values(), key=lambda rank: rank.number)]
         waiters = (*self.overflow.outputs_waiting, *self.send_pool.line)
         starved = [waiter.owner for waiter in waiters if isinstance(waiter.owner, JobRecord)]
         waits = [*self.room.long_waits(), *self.inflows.long_waits()]
         waits += [(job.id, False) for job in self.jobs.by_id.values() if job.lacks_room_for_inputs]
-        return worker.Report(
+        waiting = [job for job, _ in waits]
+        held = [job for each in self.sets.by_id.values() for job in each.batches.held_up_by(starved, waiting)]
+        attended = bool(self.sets.in_service)
+        report = worker.Report(
             state=self.state,
             stale_jobs=self.jobs.stale_count,
-            runner_pids=pids,
+            runner_pids=[],
             usage=usage,
             counters=self.counters,
-            attended=self.ranks.ready,
+            attended=attended,
             given_up=list(self.drain.given_up),
             starved_jobs=[job.id for job in starved] + [job for job, for_room in waits if for_room],
             may_spill=bool(starved) and self.send_pool.may_spill(starved[0].waiter),
             blocked_jobs=[job for job, for_room in waits if not for_room],
-            held_jobs=self.batches.held_up_by(starved, [job for job, _ in waits]),
-            concurrency=self.ranks.concurrency,
-            code=self.ranks.code,
-            loaded_at=self.ranks.loaded_at,
-            problem=self._ailment() if self.ranks.ready else self.runner_problem,
+            held_jobs=held,
+            problem=self._ailment() if attended else self.runner_problem,
             runner_usage=self.runner_usage,
+            versions=self.sets.describe(),
         )
+        if newest := self.sets.newest:
+            ranks = sorted(newest.ranks.by_link.values(), key=lambda rank: rank.number)
+            report.runner_pids = [rank.pid for rank in ranks]
+            report.concurrency = newest.ranks.concurrency
+            report.code = newest.ranks.code
+            report.loaded_at = newest.ranks.loaded_at
+        return report
 
     def route(self, event: Event) -> None:
         self._on_event[event.what, type(event.about)](event.about, event.result)
 
     def _settle(self) -> None:
-        outbox, events = self.outbox, self.outbox.events
+        outbox = self.outbox
+        events = outbox.events
+        sets = self.sets
         while True:
             while events:
                 self.route(events.popleft())
-            if (
-                self.batches.paused
-                and not self.sends.open
-                and self._handover.complete_if_idle()
-                and outbox.registered
-            ):
-                outbox.tell_controller(self.report())  # after the old code's jobs, and before the new's
-            if jobs := self.batches.next_jobs():
-                self.jobs.hand_out(jobs)
-            if self.send_pool.line and self.batches.line:
-                self.reservations.make_way()
+            if self._handover.retiring:
+                self._handover.dismiss_idle()
+            for runners in sets.by_id.values():
+                if jobs := runners.batches.next_jobs():
+                    self.jobs.hand_out(runners, jobs)
+                if self.send_pool.line and runners.batches.line:
+                    self.reservations.make_way()
             if self.inflows.moved:
                 self.reading.catch_up()
             if self.inbound.unplaced:
                 self.inbound.place_streamed()
             if self.streams.moved or self.room.waiting:
                 self.room.catch_up()
-            if self.drain.started and self.drain.may_end and not self.ranks.closed and not self.has_work:
-                self.ranks.closed = True
-                self.ranks.dismiss(None)
+            if self.drain.started and self.drain.may_end and not sets.closed and not self.has_work:
+                sets.close()
                 self.streams.clear()
                 self.chunks.clear()
                 log.info("drained")
             if not events:
                 break
-        self.wake_at = self.batches.wake_at
+        self.wake_at = None
+        runners_news = []
+        for runners in sets.by_id.values():
+            wake_at = runners.batches.wake_at
+            if wake_at is not None and (self.wake_at is None or wake_at < self.wake_at):
+                self.wake_at = wake_at
+            runners_news += [runners.id, runners.retiring, runners.ranks.ready, runners.ranks.admitted]
         if self.deliveries.receives or self.sends.open or self.room.waiting:
             times = (self.wake_at, *self.deliveries.deadlines, *self.sends.deadlines, *self.room.deadlines)
             self.wake_at = min((at for at in times if at is not None), default=None)
@@ -515,17 +533,16 @@ class DaemonCore:
             return
         if self.grants.has_been_written and self.advance.idle_offsets:
             self.advance.offer()
-        starved, ranks = self.send_pool.line or self.overflow.outputs_waiting, self.ranks
+        starved = self.send_pool.line or self.overflow.outputs_waiting
         # What the controller must hear of at once. Nothing else changes `state`.
         news = (
-            *(
-                self.drain.started,
-                ranks.closed,
-                ranks.ready,
-                self.sweep.healthy,
-                len(self.grants.quarantined),
-            ),
-            *(self.jobs.stale_count, next(iter(starved), None)),
+            self.drain.started,
+            sets.closed,
+            runners_news,
+            self.sweep.healthy,
+            len(self.grants.quarantined),
+            self.jobs.stale_count,
+            next(iter(starved), None),
         )
         if self._reported != news:
             self._reported = news
@@ -540,7 +557,21 @@ class DaemonCore:
 
     def _on_shared(self, link: int, shared: local.Shared) -> None:
         self.borrowing.on_message(link, shared)
-        self.ranks.share_lenders_pools()
+        for runners in self.sets.by_id.values():
+            runners.ranks.share_lenders_pools()
+
+    def _on_flush(self, message: worker.FlushRunners) -> None:
+        self._flush_number = message.number
+        call = FlushCall(message.id, len(self.sets.by_id))
+        for runners in self.sets.by_id.values():
+            runners.batches.queue_flush(call)
+        if not self.sets.by_id:
+            self.outbox.tell_controller(worker.Settled(message.id))
+
+    def _on_missed_flush(self, message: worker.MissedFlush) -> None:
+        self._flush_number = message.number
+        for runners in self.sets.by_id.values():
+            runners.batches.miss_flush()
 
     def _on_drop(self, message: worker.Drop) -> None:
         self.streams.remove(message.ticket)
@@ -551,11 +582,10 @@ class DaemonCore:
         self.deliveries.on_abandon(link, abandon)
 
     def _on_registered(self, registered: worker.Registered) -> None:
-        self.outbox.registered, self._worker_timeout_s, self._reported = (
-            True,
-            registered.worker_timeout_s,
-            None,
-        )
+        self.outbox.registered = True
+        self._worker_timeout_s = registered.worker_timeout_s
+        self._reported = None
+        self._handover.on_generation(registered.generation)
         log.info("registered with the controller at %s", self.me.config.controller.address)
 
     def _on_refused(self, refused: Refused) -> None:
@@ -571,7 +601,7 @@ class DaemonCore:
         self.counters.cache_verified_bytes += report.verified_bytes
         for kind, count in report.injected.items():
             self.counters.injected[kind] = self.counters.injected.get(kind, 0) + count
-        self._stalled_canaries &= self.ranks.by_link.keys() - {link}
+        self._stalled_canaries &= self.sets.ranks_by_link.keys() - {link}
         if report.stalled:
             self._stalled_canaries.add(link)
 

@@ -36,7 +36,7 @@ Happening = Literal[
     "landed",  # an arrival's bytes are here, and unchecked
     "arrived",  # it has passed a check, or failed for good
     "cut",  # a reader's stream cannot go on
-    "reloaded",
+    "loaded",
 ]
 
 

@@ -18,11 +18,11 @@ from disagg_transfer.process import LAST_WORDS_SIGNAL, end_with_parent
 from disagg_transfer.runner.calls import Calls, explain
 from disagg_transfer.runner.devices import open_gpu
 from disagg_transfer.runner.handler import Handler, find_handler
+from disagg_transfer.runner.locator import tell_own_daemon
 from disagg_transfer.runner.serving import AsyncHandlerRunner, HandlerRunner
-from disagg_transfer.runner.sources import Sources, loaded_files
+from disagg_transfer.runner.sources import Sources
 from disagg_transfer.runner.standard_streams import text_stream
 from disagg_transfer.runner.user_code import UserCode
-from disagg_transfer.wire import unix
 from disagg_transfer.wire.common import sendable
 from disagg_transfer.wire.local import LoadFailed, RunnerSpec
 
@@ -44,7 +44,7 @@ def log_slow_load(after_s: float) -> None:
     log.warning("the handler is still loading after %g s, at:\n%s", after_s, "".join(frames).rstrip())
 
 
-def report_load_failure(spec: RunnerSpec, error: BaseException) -> None:
+def report_load_failure(spec: RunnerSpec, error: BaseException, files: list[bytes]) -> None:
     explain(error)
     described = traceback.TracebackException.from_exception(error)
     ours = (os.path.dirname(__file__), importlib.__file__, "<frozen importlib")
@@ -53,13 +53,7 @@ def report_load_failure(spec: RunnerSpec, error: BaseException) -> None:
         sendable(f"cannot load the handler {spec.handler!r}: {''.join(lines).rstrip()}")
         for lines in (described.format(), described.format_exception_only())
     )
-    path = unix.socket_path(
-        unix.runtime_folder(None), os.environ["DISAGG_PIPELINE"], os.environ["DISAGG_NAME"]
-    )
-    with unix.connect(path) as link:
-        link.setblocking(True)
-        link.sendall(unix.framed([LoadFailed(reason, summary, loaded_files())]))
-        link.recv(1)  # the daemon must read it before it sees this process exit
+    tell_own_daemon(LoadFailed(reason, summary, files))
 
 
 def serve(handler: Handler, user_code: UserCode, concurrency: int) -> None:
@@ -95,17 +89,19 @@ def main() -> None:
     configure_logging(name, spec.log_level, spec.log_format, text_stream(spec.log_descriptor))
     logging.getLogger().setLevel(spec.log_level.upper())  # for the handler's own loggers
     faulthandler.register(LAST_WORDS_SIGNAL, os.dup(2), chain=True)  # it needs no GIL
-    Sources(spec.folder, spec.handler).record_imports()
+    sources = Sources(spec.folder, spec.handler, spec.sources, spec.sources_read_at)
+    sources.take_over_imports()
     slow_load = threading.Timer(spec.slow_load_s, log_slow_load, [spec.slow_load_s])
     slow_load.start()
     try:
         with user_code:
             handler = load_handler(spec)
     except BaseException as error:
-        report_load_failure(spec, error)
+        report_load_failure(spec, error, sources.files_to_watch)
         raise SystemExit(1) from None
     finally:
         slow_load.cancel()
+    sources.fix_version()
     serve(handler, user_code, spec.concurrency)
 
 

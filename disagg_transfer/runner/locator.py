@@ -10,10 +10,22 @@ from pathlib import Path
 from disagg_transfer.errors import ConfigError, Unreachable
 from disagg_transfer.runner.connection import Connection
 from disagg_transfer.wire import unix
+from disagg_transfer.wire.common import Message
 from disagg_transfer.wire.local import Attach
 
 LOOK_EVERY_S = 0.05
 _SHORTEST_GREETING_S = 1.0  # for a daemon that has taken the call, however short the timeout
+
+
+def tell_own_daemon(message: Message) -> None:
+    """From a process that a daemon has started. Returns once that daemon has read it."""
+    folder = unix.runtime_folder(None)
+    path = unix.socket_path(folder, os.environ["DISAGG_PIPELINE"], os.environ["DISAGG_NAME"])
+    with unix.connect(path) as link:
+        link.setblocking(True)
+        link.sendall(unix.framed([message]))
+        link.shutdown(socket.SHUT_WR)
+        link.recv(1)
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,12 @@ from disagg_transfer.errors import ConfigError, Unreachable
 from disagg_transfer.limits import INLINE_BYTES
 from disagg_transfer.payload.packer import Packer
 from disagg_transfer.process import LAST_WORDS_SIGNAL
-from disagg_transfer.runner import sources, staging
+from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import Connection
 from disagg_transfer.runner.job import Job, failure_of
 from disagg_transfer.runner.locator import LOOK_EVERY_S, DaemonLocator
 from disagg_transfer.runner.mappings import Leased
+from disagg_transfer.runner.sources import Sources
 from disagg_transfer.wire import local, unix
 from disagg_transfer.wire.common import SERVICE_VERSION
 
@@ -43,11 +44,13 @@ class Runner:
         self._attach.loaded_at = time.time()
         folder = os.environ.get("DISAGG_SOURCE_DIR")
         if folder and daemon.name == os.environ.get("DISAGG_NAME"):  # that daemon started this process
-            timeout_s = None  # in a reload, it answers once the old runners' jobs have ended
+            timeout_s = None  # in a reload, it answers once every role has loaded
             if not self._handled:
                 faulthandler.register(LAST_WORDS_SIGNAL, 2, chain=True)
-                sources.Sources(folder).find_loaded()
-            self._attach.code, self._attach.files = sources.loaded_code(), sources.loaded_files()
+                sources = Sources(folder)
+                sources.read_imported()
+                sources.fix_version()
+                sources.take_over_imports()
         self._connection = daemon.connect(self._attach, timeout_s)
         self._reattaching = threading.Lock()
         self._alone_since: float | None = None

@@ -1,70 +1,182 @@
-"""Which of the user's source files this process has loaded, and a digest of them."""
+"""Keeps a runner on the version of the user's code that it was started for, whatever is edited later.
 
+The first runners of a version read the user's modules from disk: those that they import while they load, and
+those that an `import` inside a function could bring in later. They hand the text to their daemon, which gives
+it to every runner that it restarts. A module that was not foreseen is imported only if its file is unchanged.
+"""
+
+import ast
 import contextlib
+import linecache
+import math
 import os
 import sys
+import time
+from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import cache_from_source
+from importlib.util import cache_from_source, decode_source, resolve_name, spec_from_file_location
 from pathlib import Path
 from types import CodeType
-from typing import Any
 
-from xxhash import xxh3_64_hexdigest
+from disagg_transfer.runner.locator import tell_own_daemon
+from disagg_transfer.wire.local import SourceFile, SourcesRead
 
 _INSTALLED = {"site-packages", "dist-packages"}
-_imported: dict[str, tuple[str, str]] = {}  # by module: its file, and a hash of what was compiled
+_IMPORT_FUNCTIONS = ("import_module", "__import__")
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
+_OWN_PACKAGE = os.path.join(Path(__file__).parents[1], "")
 
 
 class _Loader(SourceFileLoader):
+    def __init__(self, source: SourceFile, name: str) -> None:
+        super().__init__(name, os.fsdecode(source.path))
+        self._text = source.text
+
     def get_code(self, fullname: str) -> CodeType | None:
-        source, cached = self.get_data(self.path), cache_from_source(self.path)
-        _imported[fullname] = self.path, xxh3_64_hexdigest(source)
-        # Python's own check misses an edit that keeps the file's size, and its time to the second.
-        is_stale = os.path.exists(cached) and os.path.getmtime(cached) <= os.path.getctime(self.path)
-        if is_stale and _INSTALLED.isdisjoint(self.path.split(os.sep)):
-            return self.source_to_code(source, self.path)
-        return super().get_code(fullname)
+        code = super().get_code(fullname) if self._has_good_bytecode() else None
+        code = code or self.source_to_code(self._text, self.path)
+        # Tracebacks, and compilers such as Triton's, read the text through this cache.
+        lines = decode_source(self._text).splitlines(keepends=True)
+        linecache.cache[self.path] = len(self._text), None, lines, self.path
+        return code
+
+    def _has_good_bytecode(self) -> bool:
+        cached = cache_from_source(self.path)
+        try:
+            if self.get_data(self.path) != self._text:
+                return False
+            # Python's own check misses an edit that keeps the file's size, and its time to the second.
+            is_stale = os.path.exists(cached) and os.path.getmtime(cached) <= os.path.getctime(self.path)
+        except OSError:
+            return False
+        return _is_installed(self.path) or not is_stale
 
 
 class Sources:
     """They are the handler's package, and what is not installed under the file's folder or PYTHONPATH."""
 
-    def __init__(self, folder: str, handler: str = "") -> None:
+    def __init__(
+        self, folder: str, handler: str = "", saved: Sequence[SourceFile] = (), read_at: float | None = None
+    ) -> None:
         folders = filter(None, [folder, *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
-        self._folders = tuple(os.path.join(os.path.abspath(each), "") for each in folders)
+        self._folders = [os.path.join(os.path.abspath(each), "") for each in folders]
         self._package = handler.partition(":")[0].partition(".")[0]
+        self._by_path = {os.fsdecode(source.path): source for source in saved}
+        self._by_module = {source.module: source for source in saved}
+        self._read_at = math.inf if read_at is None else read_at  # a file that changed after it is refused
+        self._last_miss: tuple[str, list[str]] = "", []  # a module, and the folders that lacked it
 
-    def record_imports(self) -> None:
-        """So that the digest is of what runs, even if a file changes while the model loads."""
+    @property
+    def files_to_watch(self) -> list[bytes]:
+        """After a load that failed: what it read, and what it may have failed for lack of."""
+        name, folders = self._last_miss
+        stems = [os.path.join(folder, name.rpartition(".")[2]) for folder in folders]
+        return list(map(os.fsencode, [*self._by_path, *stems, *(f"{stem}.py" for stem in stems)]))
+
+    def take_over_imports(self) -> None:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target)
-        if spec and spec.origin and type(spec.loader) is SourceFileLoader and self._has(name, spec.origin):
-            spec.loader = _Loader(name, spec.origin)
-        return spec
-
-    def find_loaded(self) -> None:
-        """For a program, whose imports are over by the time that it attaches."""
+    def read_imported(self) -> None:
+        """For a program, whose first imports are over by the time that it attaches."""
         for name, module in list(sys.modules.items()):
             with contextlib.suppress(OSError, AttributeError):
                 file = object.__getattribute__(module, "__dict__").get("__file__")  # wakes no lazy module
-                if isinstance(file, str) and (name == "__main__" or self._has(name, file)):
-                    _imported[name] = os.path.abspath(file), xxh3_64_hexdigest(Path(file).read_bytes())
+                is_source = isinstance(file, str) and (name == "__main__" or file.endswith(".py"))
+                if is_source and (name == "__main__" or self._has(name, file)):
+                    self._read(name, os.path.abspath(file))
+
+    def fix_version(self) -> None:
+        """Call once the model has loaded."""
+        if self._read_at != math.inf:
+            return
+        unsearched = list(self._by_path.values())
+        while unsearched:
+            for name in _imports_in(unsearched.pop()):
+                for module, file in _files_behind(name):
+                    if file not in self._by_path and self._has(module, file):
+                        with contextlib.suppress(OSError):
+                            unsearched.append(self._read(module, file))
+        self._read_at = time.time()
+        tell_own_daemon(SourcesRead(list(self._by_path.values())))
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path)
+        file = spec.origin if spec and type(spec.loader) is SourceFileLoader else None
+        source = self._by_path.get(file or "")
+        is_users = bool(file) and self._has(name, file or "")
+        if file and is_users and not source and os.path.getctime(file) <= self._read_at:
+            source = self._read(name, file)
+            if self._read_at != math.inf:
+                with contextlib.suppress(OSError):  # the next runner then judges the file by its time again
+                    tell_own_daemon(SourcesRead([source]))
+        if not source and (is_users or not (spec and spec.origin)):  # it may have been moved or deleted
+            source = self._by_module.get(name)
+        if source:
+            return spec_from_file_location(name, os.fsdecode(source.path), loader=_Loader(source, name))
+        if is_users:
+            reason = f"{file} was written after this worker's code was loaded; `reload` brings it in"
+            raise ModuleNotFoundError(reason, name=name)
+        if spec is None:
+            self._last_miss = name, list(sys.path if path is None else path)
+        return spec
+
+    def _read(self, module: str, file: str) -> SourceFile:
+        source = SourceFile(module, os.fsencode(file), Path(file).read_bytes())
+        self._by_path[file] = self._by_module[module] = source
+        return source
 
     def _has(self, module: str, file: str) -> bool:
-        package = module.partition(".")[0]
-        if package == self._package:
+        if file.startswith(_OWN_PACKAGE):
+            return False
+        if module.partition(".")[0] == self._package:
             return True
-        is_ours = package == "disagg_transfer" or file.startswith(os.path.dirname(os.__file__) + os.sep)
-        return not is_ours and file.startswith(self._folders) and _INSTALLED.isdisjoint(file.split(os.sep))
+        if file.startswith(_STANDARD_LIBRARY) or _is_installed(file):
+            return False
+        # Libraries generate modules in hidden folders, such as ~/.cache.
+        inner_paths = (file.removeprefix(folder) for folder in self._folders if file.startswith(folder))
+        return any(f"{os.sep}." not in os.sep + each for each in inner_paths)
 
 
-def loaded_files() -> list[bytes]:
-    return [os.fsencode(file) for file, _ in _imported.values()]
+def _is_installed(file: str) -> bool:
+    return not _INSTALLED.isdisjoint(file.split(os.sep))
 
 
-def loaded_code() -> str:
-    """Paths do not count, so that hosts can be compared."""
-    hashes = sorted((name, digest) for name, (_, digest) in _imported.items())
-    return xxh3_64_hexdigest(repr(hashes).encode())[:8] if hashes else ""
+def _imports_in(source: SourceFile) -> Iterator[str]:
+    """Every name that it could import. An installed package may be huge, and is seldom edited."""
+    path = os.fsdecode(source.path)
+    try:
+        nodes = () if _is_installed(path) else ast.walk(ast.parse(source.text, path))
+    except (SyntaxError, ValueError):  # its import will say so
+        return
+    is_package = os.path.basename(path) == "__init__.py"
+    package = source.module if is_package else source.module.rpartition(".")[0]
+    for node in nodes:
+        names = []
+        match node:
+            case ast.Import():
+                names = [alias.name for alias in node.names]
+            case ast.ImportFrom():
+                prefix = "." * node.level + (f"{node.module}." if node.module else "")
+                names = [prefix + alias.name for alias in node.names]
+            case ast.Call(
+                func=ast.Name(id=function) | ast.Attribute(attr=function), args=[ast.Constant(str(name)), *_]
+            ) if function in _IMPORT_FUNCTIONS:
+                names = [name]
+        for name in names:
+            with contextlib.suppress(ImportError):
+                yield resolve_name(name, package)
+
+
+def _files_behind(name: str) -> Iterator[tuple[str, str]]:
+    """The modules that importing it would run, with their files. It runs none of them."""
+    folders = None
+    parts = name.split(".")
+    for count, part in enumerate(parts, 1):
+        spec = PathFinder.find_spec(part, folders)
+        if spec and spec.origin and type(spec.loader) is SourceFileLoader:
+            yield ".".join(parts[:count]), spec.origin
+        if not (spec and spec.submodule_search_locations):
+            return
+        folders = list(spec.submodule_search_locations)

@@ -11,7 +11,7 @@ from disagg_transfer.limits import CHUNK_BYTES, ERROR_CHARACTERS, ID_CHARACTERS,
 from disagg_transfer.logs import shortened
 
 PROTOCOL_VERSION = 1  # between a client and the controller; it only gains fields
-SERVICE_VERSION = 7  # between the controller, daemons and runners
+SERVICE_VERSION = 8  # between the controller, daemons and runners
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]

@@ -38,6 +38,14 @@ class Unshared(Message):
     segment: Natural
 
 
+class SourceFile(Record):
+    """One of the user's modules."""
+
+    module: str
+    path: bytes
+    text: bytes
+
+
 class RunnerSpec(Record):
     """What a daemon gives a runner that it starts, on its standard input."""
 
@@ -52,6 +60,8 @@ class RunnerSpec(Record):
     batch: int | None
     concurrency: int
     slow_load_s: float  # after which it logs where its load is
+    sources: list[SourceFile] = []  # to run in place of what the files hold now
+    sources_read_at: float | None = None  # None if this is the first load of its version
 
 
 class Attach(Message):
@@ -59,15 +69,21 @@ class Attach(Message):
     rank: Natural
     flushes: bool = False  # it has something to call for a flush
     is_async: bool = False  # its handler is
-    code: Label = ""  # a digest of `files`
-    files: list[bytes] = []  # the user's sources that it has loaded
     loaded_at: Annotated[float, msgspec.Meta(ge=0, le=1e12)] = 0.0
+    runner_set: Natural = 0  # the daemon fills in these two
+    code: Label = ""
+
+
+class SourcesRead(Message):
+    """Comes on a connection of its own: before Attach, and again after a late import."""
+
+    files: list[SourceFile]
 
 
 class LoadFailed(Message):
     reason: str
     summary: str = ""  # without the traceback
-    files: list[bytes] = []
+    files: list[bytes] = []  # that it read, and where it looked for a module in vain
 
 
 class Take(Message):
@@ -373,7 +389,7 @@ class Follow(Message):
 
 
 FromRunner = (
-    (Attach | LoadFailed | Bye | Take | Flushed | Release)
+    (Attach | SourcesRead | LoadFailed | Bye | Take | Flushed | Release)
     | (Reserve | Pieces | Staged | Finish | Fail | Emit | CacheReport)
     | (Resume | Write | Streamed | Consumed | Open | Agree)
     | (Send | Receive | Claimed | Discard | Abandon)

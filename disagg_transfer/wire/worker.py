@@ -56,7 +56,15 @@ def too_large(size_bytes: int, worker: str, setting: str, pool_bytes: int, overf
 
 def mixed_code(role: str, codes: dict[str, list[str]]) -> str:
     versions = "; ".join(f"{code} on {', '.join(workers)}" for code, workers in codes.items())
-    return f"the workers of role {role} run different code ({versions}); `reload {role}` brings them in line"
+    return f"the workers of role {role} run different code ({versions}); `reload` brings them in line"
+
+
+class Generation(Message):
+    """The code that new requests run on. Daemons remember it, so that it outlives the controller."""
+
+    versions: list[Natural]  # by role: the number of the reload that last changed it, or 0
+    codes: list[list[Label]]  # by role: the digests that count as that version, since hosts may differ
+    number: Natural  # a later one has a higher number
 
 
 class Register(Message):
@@ -76,6 +84,8 @@ class Register(Message):
     network: Label = ""  # equal for daemons that share a loopback interface
     attach_within_s: Seconds | None = None  # a drain's wait for runners, unless the daemon starts them
     prefetched: Natural = PREFETCHED_JOBS  # what it holds beyond its open jobs: more is a whole batch
+    generation: Generation | None = None  # the last that it heard of, as is the next
+    flush_number: Natural = 0
 
 
 class Counters(Record, omit_defaults=False):
@@ -120,6 +130,15 @@ class RunnerUsage(Record, omit_defaults=False):
     runner_cpu_cores: float = 0.0  # lately
 
 
+class LoadedVersion(Record):
+    """One of a worker's sets of runners."""
+
+    version: Natural
+    ready: bool  # all its ranks have loaded
+    code: Label = ""
+    concurrency: Natural = 0
+
+
 WorkerState = Literal["starting", "ready", "draining", "drained", "unhealthy", "gone"]
 
 
@@ -142,6 +161,7 @@ class Report(Message):
     loaded_at: float = 0.0
     problem: str = ""  # why it is `starting` or `unhealthy`
     runner_usage: RunnerUsage | None = None
+    versions: list[LoadedVersion] | None = None  # None if its runners attach by themselves
 
 
 class Offer(Message):
@@ -287,6 +307,7 @@ class Leave(Message):
 
 class Registered(Message):
     worker_timeout_s: float
+    generation: Generation
 
 
 class Input(Record):
@@ -325,6 +346,7 @@ class Assign(Message):
     events: list[bytes] = []  # that the client has from earlier attempts
     priority: int = 0
     alone: bool = False  # it must share no batch
+    version: Natural = 0  # of the role's code
 
 
 class Expect(Message):
@@ -407,6 +429,13 @@ class Deliver(Message):
 
 class FlushRunners(Message):
     id: Natural
+    number: Natural  # a later flush has a higher one
+
+
+class MissedFlush(Message):
+    """The runners must flush before their next job. Nobody waits for an answer."""
+
+    number: Natural
 
 
 class StartDrain(Message):
@@ -417,14 +446,34 @@ class EndDrain(Message):
     id: Natural
 
 
-class ReloadRunners(Message):
+class Load(Message):
+    """Starts runners for that version. They are held back until a Generation names it."""
+
     id: Natural
-    in_place: bool
+    version: Natural
+    in_place: bool  # wait until the worker's other runners, which have been retired, have ended
     timeout_s: Seconds
 
 
+class Retire(Message):
+    """Dismisses that version's runners, once their open jobs have ended."""
+
+    version: Natural
+
+
+class CheckFiles(Message):
+    id: Natural
+    version: Natural
+
+
+class FilesChecked(Message):
+    id: Natural
+    changed: bool  # a reload would bring in other code than its runners have
+    code: Label  # of those runners, if they have loaded
+
+
 class Changed(Message):
-    """Answers EndDrain or ReloadRunners."""
+    """Answers EndDrain or Load."""
 
     id: Natural
     problem: str = ""
@@ -456,15 +505,15 @@ class Gone(Message):
 FromWorker = (
     (Register | Report | Offer | Rescind | Leave | Violated | Checked)
     | (Forward | Landed | Verdict | Settled)
-    | (Changed | Outdated)
+    | (Changed | Outdated | FilesChecked)
     | (Arrived | Started | Staging | Done | Ended)
     | (Emitted | Resumed | Streaming | Received)
     | (Fetch | Fetched)
 )
 ToWorker = (
     (Registered | Refused | Stranger | Ping | StartDrain | Dismissed | Gone)
-    | (EndDrain | ReloadRunners)
-    | (FlushRunners | Deliver | Landed | Verdict | Settled)
+    | (EndDrain | Generation | Load | Retire | CheckFiles)
+    | (FlushRunners | MissedFlush | Deliver | Landed | Verdict | Settled)
     | (Assign | Spill | Recall | Abort | Grant | Delivered | Keep | Drop)
     | (Source | Expect | Forget)
     | (StreamEnded | ReaderGone | ClientRead)

@@ -233,7 +233,7 @@ def test_a_follower_that_declines_the_job_forgets_its_pieces():
     staging, receiver = Staging(cores).reach(2), cores["b-0"]
 
     def lose_runner(name, message):
-        if name == "b-0" and receiver.core.ranks.ready:
+        if name == "b-0" and receiver.core.sets.in_service:
             receiver.core.on_link_closed(1, cores.now)
 
     cores.on_the_way = lose_runner

@@ -32,6 +32,15 @@ def test_a_runner_without_on_flush_need_not_take_for_a_flush_or_a_drain_to_end(p
         assert cluster.processes["a-0"].wait(PATIENCE_S) == 0
 
 
+def test_a_runner_that_was_not_attached_for_a_flush_makes_up_for_it_before_its_next_job(pipeline):
+    cluster, order = pipeline.start("a-0", a={"handler": None}).cluster, []
+    pipeline.client.flush(PATIENCE_S)
+    pipeline.submit()
+    with attach(cluster, "a-0", on_flush=lambda: order.append("flush")) as runner:
+        order.append(len(runner.take(1, PATIENCE_S)))
+    assert order == ["flush", 1]
+
+
 def test_with_on_flush_the_flush_fails_after_hang_grace_and_the_runner_stays(pipeline):
     cluster = pipeline.start("a-0", a={"handler": None, "hang_grace": "250ms"}).cluster
     with attach(cluster, "a-0", on_flush=print) as runner:

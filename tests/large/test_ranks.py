@@ -2,6 +2,7 @@
 
 import json
 import random
+import subprocess
 import sys
 import time
 from itertools import chain
@@ -26,11 +27,33 @@ def test_each_rank_gets_its_share_of_the_gpus_and_what_torch_distributed_reads(c
     assert "cannot be shared equally by 2 ranks" in cluster.log("odd")
 
 
+def listening_addresses(pid):
+    lines = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+    return {line.split()[3].rpartition(":")[0] for line in lines if f"pid={pid}," in line}
+
+
+def test_the_store_of_a_commands_group_stays_on_loopback_and_its_own_sitecustomize_runs(cluster):
+    (cluster.folder / "sitecustomize.py").write_text("NAME = 'its own'")
+    program = """if True:
+        import sitecustomize, torch.distributed
+        torch.distributed.init_process_group("gloo")
+        from disagg_transfer import Runner
+        for job in Runner.attach():
+            job.finish({"name": sitecustomize.NAME})
+    """
+    env = {"PYTHONPATH": str(cluster.folder)}
+    cluster.start(role("model", None, command=["python", "-c", program], env=env))
+    assert cluster.client.run({}, timeout=PATIENCE_S) == {"name": "its own"}
+    assert listening_addresses(cluster.worker("model-0")["runner_pids"][0]) == {"127.0.0.1"}
+
+
 @pytest.mark.timeout(300)
 def test_a_rank_that_dies_or_raises_leaves_no_other_in_its_collective(cluster):
     import torch
 
     cluster.start(role("model", "tests.large.handlers:Summing", ranks=2))
+
+    assert listening_addresses(cluster.worker("model-0")["runner_pids"][0]) == {"127.0.0.1"}
 
     def submit(**params):
         return cluster.client.submit({"x": torch.arange(100_001)}, params=params)

@@ -15,7 +15,7 @@ def stuck_in_here(gate):
 class Model:
     def __init__(self, factor=1):
         self.factor = factor
-        if VERSION == "broken":
+        if VERSION == "broken" or Path(__file__).with_name("lost-checkpoint").exists():
             raise ValueError("no such checkpoint")
         if VERSION == "hanging":
             stuck_in_here("/nonexistent")

@@ -19,14 +19,62 @@ def controller():
     return controller
 
 
-def test_a_reload_goes_one_worker_at_a_time_and_stops_at_one_that_is_lost(controller):
-    ((name, order),) = controller.tell("client", client.Reload(7))
-    assert name == "a-0"
-    ((name, order),) = controller.tell(name, worker.Changed(order.id))
-    assert name == "a-1"
-    sent = [message for _, message in controller.tell(name, worker.Leave())]
-    assert not any(isinstance(message, worker.ReloadRunners) for message in sent)
-    assert sent[-1].failure.message.endswith("stopped at a-1: it went away\nReloaded before it: a-0")
+def report(*versions):
+    loaded = [worker.LoadedVersion(version, True, f"code {version}") for version in versions]
+    return worker.Report("ready", 0, [], worker.Usage(), worker.Counters(), True, versions=loaded)
+
+
+def answer_until_quiet(controller, sent):
+    """As workers whose files are unchanged. Returns the other messages."""
+    others = []
+    for name, message in sent:
+        if isinstance(message, worker.CheckFiles):
+            sent += controller.tell(name, worker.FilesChecked(message.id, False, f"code {message.version}"))
+        else:
+            others.append((name, message))
+    return others
+
+
+def loads_in(sent):
+    return {name: message for name, message in sent if isinstance(message, worker.Load)}
+
+
+@pytest.fixture
+def loaded(controller):
+    for name in ("a-0", "a-1", "a-2"):
+        answer_until_quiet(controller, controller.tell(name, report(0)))
+    return controller
+
+
+def test_a_reload_in_place_moves_one_worker_at_a_time(loaded):
+    sent = loaded.tell("client", client.Reload(7, in_place=True))
+    moved = []
+    while loads := loads_in(sent):
+        ((name, load),) = loads.items()
+        moved.append(name)
+        ready = [each["name"] for each in loaded.status()["workers"] if each["state"] == "ready"]
+        assert len(ready) == 2
+        assert name not in ready
+        sent = answer_until_quiet(loaded, loaded.tell(name, report(load.version), worker.Changed(load.id)))
+    assert sent[-1][1].value == sorted(moved) == ["a-0", "a-1", "a-2"]
+
+
+def test_a_reload_goes_on_without_a_worker_that_is_lost_and_fails_without_all(loaded):
+    assert len(loads_in(loaded.tell("client", client.Reload(7)))) == 3
+    for name in ("a-0", "a-1"):
+        assert "client" not in dict(loaded.tell(name, worker.Leave()))
+    assert (
+        "stopped at a-2: it went away" in dict(loaded.tell("a-2", worker.Leave()))["client"].failure.message
+    )
+
+
+def test_a_reload_fails_if_a_file_changes_while_the_workers_load(loaded):
+    for name, load in loads_in(loaded.tell("client", client.Reload(7))).items():
+        questions = loaded.tell(name, report(0, load.version), worker.Changed(load.id))
+    for name, question in questions:
+        sent = loaded.tell(name, worker.FilesChecked(question.id, name == "a-1", "code"))
+    assert "stopped at a-1: its files changed" in dict(sent)["client"].failure.message
+    assert sent.count(("a-0", worker.Retire(load.version))) == 1
 
 
 @pytest.mark.parametrize("call", [client.Reload(1), client.Scale(1, "a", 2), client.Undrain(1, "a-0")])

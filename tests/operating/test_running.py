@@ -122,9 +122,10 @@ def test_an_error_leads_to_a_trace_with_its_traceback(shared):
 def test_scaling_and_reloading_under_load_lose_no_request(shared):
     client, names = shared.client, [f"model-{index}" for index in range(4)]
     with under_load(shared) as versions:
+        assert command(shared, "scale", "model", 3, "--json").json["workers"] == names[:3]
         write_model(shared, "v2")
-        assert command(shared, "scale", "model", 4, "--json").json["workers"] == names
-        wait_until(lambda: "`reload model`" in shared.log("up"), "the log to tell of mixed code")
+        assert "gets no job until a `reload`" in command(shared, "scale", "model", 4, status=1).err
+        wait_until(lambda: "run different code" in shared.log("up"), "the log to tell of mixed code")
         for view in (["status"], ["top", "-n", 1, "--interval", "10ms"]):
             assert "run different code" in command(shared, *view).out
         assert client.scale("model", 2) == names[:2]
@@ -132,7 +133,7 @@ def test_scaling_and_reloading_under_load_lose_no_request(shared):
         old = [shared.worker(name)["runner_pids"][0] for name in names[:2]]
         write_model(shared, "broken")
         error = command(shared, "reload", "model", status=1).err
-        assert "stopped at model-0" in error
+        assert "stopped at model-" in error
         assert "ValueError: no such checkpoint" in error
         assert [shared.worker(name)["runner_pids"][0] for name in names[:2]] == old
 
@@ -150,22 +151,12 @@ def test_scaling_and_reloading_under_load_lose_no_request(shared):
     shared.wait_until_empty()
 
 
-def test_a_reload_waits_for_the_open_job_and_gives_up_a_load_that_hangs(shared):
+def test_a_reload_gives_up_a_load_that_hangs(shared):
     write_model(shared, "hanging")
     with pytest.raises(ConfigError, match=r"had not loaded after 0\.2 s"):
         shared.client.reload("model", timeout=0.2)
     write_model(shared, "v5")
-    gate = shared.folder / "open"
-    request = shared.client.submit({}, params={"gate": str(gate)}, max_attempts=1)
-    shared.wait_for_request(request.request_id, "model_running")
-    with ThreadPoolExecutor(1) as thread:
-        reload = thread.submit(shared.client.reload, "model")
-        try:
-            wait_until(lambda: "have loaded, and take over" in shared.log("up").rpartition("reloading")[2])
-        finally:
-            gate.touch()
-        reload.result(PATIENCE_S)
-    assert request.result(PATIENCE_S)["version"] != "v5"
+    shared.client.reload("model")
     assert shared.client.run({})["version"] == "v5"
 
 
@@ -179,7 +170,7 @@ def test_draining_the_last_worker_says_so_and_undrain_brings_it_back(shared, cap
 
 
 def test_a_hang_leaves_its_stack_and_a_failing_restart_says_why(shared):
-    write_model(shared, "broken")
+    (shared.folder / "lost-checkpoint").touch()
     with pytest.raises(RequestTimedOut):
         shared.client.run({}, params={"gate": "/nonexistent"}, timeout=0.3)
     wait_until(lambda: "no such checkpoint" in (shared.worker("model-0")["problem"] or ""), "the problem")
@@ -189,8 +180,8 @@ def test_a_hang_leaves_its_stack_and_a_failing_restart_says_why(shared):
         shared.client.run({}, timeout=0.3)
 
     shutil.rmtree(shared.runtime_dir)
-    write_model(shared, "v6")
-    assert shared.client.run({}, timeout=PATIENCE_S)["version"] == "v6"
+    (shared.folder / "lost-checkpoint").unlink()
+    assert shared.client.run({}, timeout=PATIENCE_S)["version"] == "v5"
     assert shared.worker("model-0")["problem"] is None
 
 
@@ -232,6 +223,19 @@ def test_two_environments_and_a_command_run_from_one_up_that_reloads_on_an_edit(
     assert cluster.worker("first-0")["runner_pids"] == untouched
     os.kill(cluster.worker("second-0")["runner_pids"][0], signal.SIGKILL)
     assert cluster.client.run({}, timeout=PATIENCE_S)["first"] == "old"
+
+
+def test_a_command_whose_files_have_changed_is_not_restarted_until_a_reload(cluster):
+    (cluster.folder / "only_here.py").write_text("NAME = 'here'")
+    (engine := cluster.folder / "engine.py").write_text(ENGINE)
+    cluster.start(role("model", None, command=["python", "engine.py"], env={"GREETING": "hello"}))
+    worker = cluster.wait_for_state("model-0", "ready")
+    engine.write_text(ENGINE.replace("v1", "v2"))
+    os.kill(worker["runner_pids"][0], signal.SIGKILL)
+    wait_until(lambda: "engine.py has changed; `reload`" in (cluster.worker("model-0")["problem"] or ""))
+    request = cluster.client.submit({})
+    cluster.client.reload()
+    assert request.result(PATIENCE_S)["engine"][2] == "v2"
 
 
 @pytest.mark.slow

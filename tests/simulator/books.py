@@ -8,7 +8,8 @@ def check(daemon):
     assert daemon.world.damages or not core.counters.violations
     assert len(core.pushes.counted) <= transfer.max_sends
     assert len(core.inbound.under_way) <= transfer.max_receives + daemon.advance_slots
-    assert len(core.jobs.open) <= max(daemon.role.concurrency, daemon.role.batch or 1)
+    for runners in core.sets.by_id.values():
+        assert len(runners.batches.open) <= max(daemon.role.concurrency, daemon.role.batch or 1)
     assert 0 <= core.overflow.used_bytes <= daemon.role.overflow_bytes
     assert sum(spare.size for spare in core.overflow.spares) <= daemon.role.overflow_bytes
     for pool in (core.send_pool, core.receive_pool):
@@ -37,7 +38,8 @@ def check_empty(daemon):
     assert not usage.used_bytes and not usage.quarantined_bytes, f"{daemon.name} leaked: {usage}"
     assert not usage.kept_bytes and not usage.lent_bytes, f"{daemon.name} leaked: {usage}"
     leftovers = {
-        "jobs": core.jobs.by_id or core.jobs.stale_count or core.batches.line or core.batches.flush,
+        "jobs": core.jobs.by_id or core.jobs.stale_count or core.has_work,
+        "runners": len(core.sets.by_id) != 1,
         "arrivals": core.inbound.under_way or core.inbound.waiting or core.checks.hashing,
         "commands": core.outbox.awaited or core.pushes.open or core.pushes.counted,
         "head starts": core.inbound.expected,

@@ -61,7 +61,7 @@ class Controller(Process):
     def assert_empty(self):
         core = self.core
         assert not (core.scheduler.parked or core.scheduler.favoured or core.scheduler.head_starts.by_task)
-        assert not core.requests and not core.calls.open and not core.changes.rollouts
+        assert not core.requests and not core.calls.open and not core.rollouts.queue
         assert not (core.buffer.input_bytes or core.buffer.result_bytes or core.buffer.by_ticket)
         assert not any(placement.queued or placement.unstarted for placement in core.placements)
         for worker in core.workers.by_peer.values():
@@ -89,7 +89,9 @@ class Controller(Process):
                 worker.registration,
                 any(job.task and job.task.request.priority for job in worker.jobs.values()),
             )
-            assert len(worker.jobs) <= limits.concurrency + limits.prefetched + LOOKAHEAD_JOBS * (
+            assert len(
+                worker.jobs
+            ) - worker.jobs_beside <= limits.concurrency + limits.prefetched + LOOKAHEAD_JOBS * (
                 1 + priorities
             )
 

@@ -14,7 +14,7 @@ from disagg_transfer.wire.worker import Leave, ToWorker
 from tests.simulator import books
 from tests.simulator.controller import Connection
 from tests.simulator.memory import Memory
-from tests.simulator.runner import Runner
+from tests.simulator.supervisor import Supervisor
 from tests.simulator.world import Channel, Process
 
 FROM_CONTROLLER, FROM_PEER = decoder_of(ToWorker), decoder_of(FromPeer)
@@ -41,7 +41,7 @@ class Daemon(Process):
         self.advance_slots = len(layout.advance_offsets)
         self.runners, self.links = [], {}
         self.terminating = False
-        self._reloading, self._successors = None, []
+        self._supervisor = supervisor = Supervisor(self)
         self._begun = set()  # grants of which a piece has landed
         self._peers, self._neighbours = {}, []
         self._connection = self._wake_at = None
@@ -56,9 +56,11 @@ class Daemon(Process):
             commands.RetireWindow: memory.retire_window,
             commands.Unmap: memory.unmap,
             commands.Reach: self._reach,
-            commands.ReplaceRunners: lambda _: [runner.kill() for runner in self.runners],
-            commands.Reload: self._reload,
-            commands.RetireRunners: self._retire,
+            commands.LoadRunners: supervisor.load,
+            commands.ReplaceRunners: supervisor.replace,
+            commands.RetireRunners: supervisor.retire,
+            commands.ResumeRunners: lambda _: supervisor.start_missing_runners(),
+            commands.CompareFiles: supervisor.compare_files,
             commands.Reconnect: lambda _: self.reconnect(),
             commands.Exit: lambda _: self.kill(),
         }
@@ -146,60 +148,27 @@ class Daemon(Process):
         self.step(self.core.on_link_closed, link)
 
     def on_runner_gone(self, runner):
-        if self.role.handler and runner.link in self.core.ranks.by_link:
-            self.step(self.core.on_runner_exited, "a runner died")
+        if self.role.handler and runner.link in self.core.sets.ranks_by_link:
+            self.step(self.core.on_runner_exited, runner.attach.runner_set, "a runner died")
         self.runners.remove(runner)
-        if runner.link in self.core.ranks.by_link:
+        if runner.link in self.core.sets.ranks_by_link:
             # The daemon cannot dismiss a rank that it has not heard from yet. Their launcher ends it.
             for other in self.runners:
                 if not other.detached and other.link not in self.core.segments.shared:
                     other.kill()
         self.on_link_closed(runner.link)
 
-    def _reload(self, command):
-        if self._reloading:
-            self._fail_reload(self._reloading)
-        self._reloading = command
-        self.after(self.world.random.uniform(0, 1), self._hand_over, command)
-        if self.world.chance(0.3):  # while it loads, or waits for the old runners' jobs
-            self.after(self.world.random.uniform(0, 1.2), self._fail_reload, command)
-
-    def _hand_over(self, command):
-        if self._reloading is command:
-            count = 0 if command.in_place else self.role.ranks
-            self._successors = [Runner(self, rank, is_successor=True) for rank in range(count)]
-            self.step(self.core.hand_over, {each.link: (each.attach, each.link) for each in self._successors})
-
-    def _fail_reload(self, command):
-        if self._reloading is command:
-            self._reloading, successors, self._successors = None, self._successors, []
-            self.complete(command, "it did not load")
-            for runner in successors:
-                self.on_link_closed(runner.link)
-
-    def _retire(self, _):
-        if self.core.batches.paused or not self._reloading:  # after a drain
-            return
-        for runner in self.runners:
-            if not runner.detached and runner.link not in self.core.segments.shared:
-                runner.kill()
-        command, self._reloading = self._reloading, None
-        self.runners += self._successors
-        self.world.routes.seen["handed over" if self._successors else "reloaded in place"] += 1
-        self._successors = []
-        self.complete(command, "")
-
     def _tick(self):
         self.step(self.core.tick)
-        if self._reloading and self.core.state == "drained":
-            self._fail_reload(self._reloading)
+        if self.core.state == "drained":
+            self._supervisor.on_drained()
         if self.world.damages and self.world.fault(0.05):
             self.damage_a_chunk()
         if self.terminating and self.core.state == "drained":
             self._connection.send(Leave())
             self.kill()
-        elif not self.core.ranks.closed and all(runner.detached for runner in self.runners):
-            self.runners += [Runner(self, rank) for rank in range(self.role.ranks)]
+        elif not self.core.sets.closed:
+            self._supervisor.start_missing_runners()
 
     def _send_to_peer(self, address, message):
         peer = self.world.daemons[address]

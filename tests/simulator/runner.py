@@ -15,7 +15,7 @@ KEYS = "wxyz"
 
 
 class Runner(Process):
-    def __init__(self, daemon, rank, is_successor=False):
+    def __init__(self, daemon, rank, runner_set=0, code=""):
         super().__init__(daemon.world)
         self._daemon, self._rank, self._role = daemon, rank, daemon.role
         self._index = daemon.config.roles.index(daemon.role)
@@ -27,8 +27,9 @@ class Runner(Process):
         self._streaming, self._uploaded, self._settings, self._failing_batch = {}, {}, None, set()
         self._is_async = bool(self._role.handler) and self._role.concurrency > 1
         self.attach = local.Attach(SERVICE_VERSION, rank, self.world.chance(0.8), self._is_async)
-        if not is_successor:
-            self.outlet.send(self.attach)
+        self.attach.runner_set = runner_set
+        self.attach.code = code
+        self.outlet.send(self.attach)
 
     def kill(self):
         if self.alive:
@@ -152,6 +153,9 @@ class Runner(Process):
         if offer.has_stream:
             seen.append(routes.made_from[routes.writers[offer.job]])
         by_role = [{*runs} - {0} for runs in zip(*seen, strict=True)]
+        resumable = [msgspec.msgpack.decode(event)[1] for event in offer.events]
+        earlier_runs = itertools.chain(*by_role, *parts.values(), resumable)
+        self.world.files.check(offer, self.attach.code, earlier_runs)
         for source, jobs in parts.items():
             assert [routes.runs[job].part for job in jobs] == [*range(routes.runs[jobs[0]].parts)], "parts"
             by_role[source].add(hash(tuple(jobs)) % 2**64)

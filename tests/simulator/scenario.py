@@ -134,6 +134,7 @@ class Scenario:
         self.clients = [Client(world), Client(world, world.random.choice([0, 5e-6]))]
         self.seen = Counter()
         self._is_operated = self._has_faults and seed % 3 == 0
+        self._edits_misfit = seed % 9 > 0
 
     def run(self):
         """Returns counts of what happened, so that a test can tell that the storm reached everything."""
@@ -200,6 +201,9 @@ class Scenario:
         for daemon in world.daemons.values():
             known = world.controller.core.workers.by_name.get(daemon.name)
             assert daemon.alive and known and known.report.state == daemon.core.state == "ready", daemon.name
+            if known.objection:  # as `status` tells the operator
+                self._ask(wire.Reload(1))
+            assert known.state != "starting", daemon.name
             assert not any(process.disturbed for process in (daemon, world.controller, *self.clients))
             books.check_empty(daemon)
 
@@ -248,7 +252,19 @@ class Scenario:
     def _operate(self):
         world = self.world
         worker = world.random.choice(list(world.daemons))
-        self._ask(wire.Drain(1, worker) if world.chance(0.3) else wire.Reload(1, None, world.chance(0.3)))
+        role = world.daemons[worker].role.name
+        if world.chance(0.3):
+            self._ask(wire.Drain(1, worker))
+            return
+        # Who reloads one role says that it suits the others, so only some runs have edits that do not.
+        if self._edits_misfit:
+            world.files.edit_every_role()
+            world.routes.seen["misfit edit"] += 1
+        else:
+            world.files.edit(role)
+        if world.chance(0.8):  # else a restarted worker finds the edit
+            only = None if self._edits_misfit or world.chance(0.5) else role
+            self._ask(wire.Reload(1, only, world.chance(0.4)))
 
     def _ask(self, call):
         client = self.world.random.choice(self.clients)

@@ -43,7 +43,7 @@ def test_the_promises_hold_through_storms_that_reach_every_path(first):
     assert set(seen) >= {"chunks", "streams", "cut", "refused", "resumed"}
     assert set(seen) >= {"head start", "forgotten", "written after a piece", "failed after a piece"}
     assert set(seen) >= {"batched", "alone", "affinity_hit"}
-    assert set(seen) >= {"handed over", "reloaded in place", "undrained when drained"}
+    assert set(seen) >= {"misfit edit", "loaded beside", "reloaded in place", "undrained when drained"}
     assert first or set(seen) >= {"uploaded", "not_started after a piece"}  # rarer
     assert first != 100 or "missing after a piece" in seen
 
@@ -61,7 +61,7 @@ def test_a_rank_may_die_before_the_other_has_attached():
     Controller(world, config)
     daemon = Daemon(world, config, config.roles[0], "a-0", "here")
     daemon.runners = [first := Runner(daemon, 0)]
-    world.run(1, until=lambda: daemon.core.ranks.by_link)
+    world.run(1, until=lambda: daemon.core.sets.ranks_by_link)
     first.kill()
     world.delay_s = lambda: 0.5  # so the daemon hears of the death before it hears of the other rank
     daemon.runners.append(Runner(daemon, 1))
@@ -139,6 +139,20 @@ def test_it_fails_if_a_stream_ends_with_its_writer_and_not_with_its_last_chunk(m
     # The second, if a chunk is then taken for the writer's output.
     with pytest.raises(AssertionError, match=r"a cut stream was taken for whole|a runner saw wrong bytes"):
         simulate_until_it_fails()
+
+
+def test_it_fails_if_a_request_may_change_its_generation(monkeypatch):
+    advance = Scheduler.advance
+
+    def bind_anew(scheduler, request, roles):
+        if not any(task.state == "queued" for tasks in request.tasks for task in tasks):
+            scheduler._generations.bind(request)
+            request.versions = request.versions or scheduler._generations.current
+        advance(scheduler, request, roles)
+
+    monkeypatch.setattr(Scheduler, "advance", bind_anew)
+    with pytest.raises(AssertionError, match="mixes two versions"):
+        simulate_until_it_fails(range(3, 900, 3))  # those with reloads
 
 
 def test_it_fails_if_joins_may_deadlock(monkeypatch):

@@ -19,13 +19,17 @@ class Waiting:
     def _beside_an_idle_worker(self, core):
         for placement in core.placements:
             tasks = [*placement.queued, *(job.task for job in placement.unstarted)]
-            for idle in [worker for worker in placement.workers if worker.in_rotation and not worker.load]:
+            for idle in [
+                worker
+                for worker in placement.workers
+                if worker.in_rotation and not (worker.load or worker.jobs)
+            ]:
                 limits = idle.registration
                 for task in tasks:
                     fits = max(task.input_bytes, task.chunk_bytes) <= limits.largest_input_bytes
                     if not fits or task.output_bytes > limits.largest_output_bytes or idle in task.avoid:
                         continue
-                    if task.pinned_to not in ("", idle.name):
+                    if task.pinned_to not in ("", idle.name) or task.version != placement.version:
                         continue
                     if not (job := task.assignment):
                         yield ("a task in the queue, beside an idle worker", task, idle), 0
@@ -36,7 +40,8 @@ class Waiting:
                         )
 
     def _could_move(self, job):
-        is_behind = job.task.state == "ready" and max(job.worker.jobs.values(), key=_precedence) is not job
+        rivals = [each for each in job.worker.jobs.values() if each.version == job.version]
+        is_behind = job.task.state == "ready" and max(rivals, key=_precedence) is not job
         recall_may_be_stuck = job.recalled_for and self._world.has_faults
         return is_behind and all(chunk.parcel for chunk in job.task.used) and not recall_may_be_stuck
 

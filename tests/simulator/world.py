@@ -8,6 +8,7 @@ import struct
 from xxhash import xxh3_128_digest
 
 from disagg_transfer.wire.common import encode
+from tests.simulator.files import Files
 from tests.simulator.routes import Routes
 
 MOST_ROLES = 5
@@ -43,6 +44,7 @@ class World:
         self.daemons = {}  # the latest with each name
         self.controller = self.graph = None
         self.routes = Routes(self)
+        self.files = Files()
         self._events = []
 
     def after(self, delay_s, action, *arguments):

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from disagg_transfer import libc
-from disagg_transfer.config import Config, RoleConfig
+from disagg_transfer.config import Config
 from disagg_transfer.daemon.io import environment
 from disagg_transfer.daemon.io.lifeline import Lifeline
 from disagg_transfer.daemon.io.options import WorkerOptions
 from disagg_transfer.daemon.io.printing import Printing
-from disagg_transfer.daemon.jobs.handover import Successors
+from disagg_transfer.daemon.io.snapshots import Snapshot
 from disagg_transfer.process import LAST_WORDS_SIGNAL
 from disagg_transfer.wire.common import encode
 from disagg_transfer.wire.local import RunnerSpec
@@ -25,11 +25,14 @@ _LAST_WORDS_S = 0.5
 
 
 class Crew:
-    def __init__(self, role: RoleConfig, on_exit: Callable[["Crew", int, str], None]) -> None:
+    def __init__(self, snapshot: Snapshot, on_exit: Callable[["Crew", int, str], None]) -> None:
         """`on_exit` is told a pid and how it ended, while that is still in `processes`."""
-        self.role, self._on_exit, self._loop = role, on_exit, asyncio.get_running_loop()
+        self._snapshot = snapshot
+        self.role = snapshot.role
+        self._on_exit = on_exit
+        self._loop = asyncio.get_running_loop()
         self.processes: dict[int, tuple[subprocess.Popen[bytes], int, Lifeline]] = {}  # with a pidfd, by pid
-        self.attached: Successors = {}
+        self.attached: dict[int, tuple[int, int]] = {}  # by link: a rank and a pid
         self.started_at = time.monotonic()
         self.loaded = self.ending = False
 
@@ -38,9 +41,19 @@ class Crew:
         role, folder, log_descriptor = self.role, str(config.path.parent), os.dup(2)
         gpu_setting = 'device = "cuda"' if role.device == "cuda" else "share_gpus = true" * role.share_gpus
         spec = RunnerSpec(
-            *(os.getpid(), role.handler or "", role.options, folder, gpu_setting),
-            *(options.log_level, options.log_format, log_descriptor),
-            *(role.batch, role.concurrency, role.hang_grace_s),
+            daemon_pid=os.getpid(),
+            handler=role.handler or "",
+            options=role.options,
+            folder=folder,
+            gpu_setting=gpu_setting,
+            log_level=options.log_level,
+            log_format=options.log_format,
+            log_descriptor=log_descriptor,
+            batch=role.batch,
+            concurrency=role.concurrency,
+            slow_load_s=role.hang_grace_s,
+            sources=list(self._snapshot.files.values()),
+            sources_read_at=self._snapshot.read_at,
         )
         variables = {
             **environment.interface_defaults(),

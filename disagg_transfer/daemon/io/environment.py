@@ -12,6 +12,7 @@ from disagg_transfer.errors import ConfigError
 from disagg_transfer.process import THREAD_VARIABLES
 
 _NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
+_STARTUP = str(Path(__file__).parents[2] / "runner" / "startup")  # its sitecustomize.py says why
 
 
 def gpu_variables(role: RoleConfig, gpus: tuple[str, ...], rank: int) -> dict[str, str]:
@@ -60,4 +61,5 @@ def role_variables(config: Config, role: RoleConfig) -> dict[str, str]:
     path = role.env.get("PATH", os.environ.get("PATH", os.defpath))
     if role.python or (role.command and "PATH" not in role.env):
         path = os.pathsep.join(filter(None, [os.path.dirname(interpreter(config, role)), path]))
-    return {**role.env, "PATH": path}
+    python_path = role.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+    return {**role.env, "PATH": path, "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, python_path]))}

@@ -17,7 +17,6 @@ from disagg_transfer.config import Config, RoleConfig, values
 from disagg_transfer.daemon import commands
 from disagg_transfer.daemon.core import TICK_S, DaemonCore
 from disagg_transfer.daemon.identity import Identity
-from disagg_transfer.daemon.io.crew import Crew
 from disagg_transfer.daemon.io.environment import gpu_variables
 from disagg_transfer.daemon.io.executor import Executor
 from disagg_transfer.daemon.io.network import Network
@@ -25,7 +24,7 @@ from disagg_transfer.daemon.io.options import WorkerOptions
 from disagg_transfer.daemon.io.own_address import default_host, network_identity
 from disagg_transfer.daemon.io.places import place_of_pools
 from disagg_transfer.daemon.io.processes import Meter
-from disagg_transfer.daemon.io.supervisor import EXIT_S, Hooks, Supervisor
+from disagg_transfer.daemon.io.supervisor import Hooks, Supervisor, Visitor
 from disagg_transfer.daemon.io.unix import UnixLink, UnixListener
 from disagg_transfer.daemon.memory.layout import Layout, commits_lazily
 from disagg_transfer.daemon.outbox import NOTICE_WAITS_S
@@ -43,6 +42,7 @@ log = logging.getLogger(__name__)
 
 _FROM_VISITOR = decoder_of(local.FromRunner | local.FromBorrower)
 _FROM_LENDER = decoder_of(local.FromLender)
+_FOR_SUPERVISOR = frozenset((local.SourcesRead, local.LoadFailed, local.Attach))
 
 
 def worker_name(role: RoleConfig, chosen: str | None) -> str:
@@ -71,7 +71,7 @@ class DaemonServer:
         self._links: dict[int, UnixLink] = {}
         self._link_ids = itertools.count(1)
         self._closed_links: dict[int, list[int]] = {}  # by pid of a runner that has not been reaped yet
-        self._crews: dict[int, tuple[Crew, int]] = {}  # by link: whose it is, and which child's
+        self._visitors: dict[int, Visitor] = {}  # by link
         self._supervisor: Supervisor | None = None
         self._options, self._socket_problem = options, ""
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
@@ -100,9 +100,7 @@ class DaemonServer:
                     )
                     self._tell_controller()
                 if self._supervisor:
-                    # A runner that has never loaded has not heard of the drain, and has nothing to finish.
-                    in_order = self.core.state == "drained" and self._supervisor.has_loaded
-                    await self._supervisor.stop(EXIT_S if in_order else 0)
+                    await self._supervisor.stop()
                 for link in self._links.values():
                     link.close()
         log.info("unregistered the pools and stopped")
@@ -182,7 +180,6 @@ class DaemonServer:
                 self._read_last_words,
                 partial(self._step, self.core.on_runner_exited),
                 self._on_reaped,
-                partial(self._step, self.core.hand_over),
                 self._complete,
                 self._service.stop,
             )
@@ -200,14 +197,17 @@ class DaemonServer:
             commands.RetireWindow: executor.retire_window,
             commands.Unmap: executor.unmap,
             commands.Reach: self._reach,
-            commands.ReplaceRunners: lambda command: (
-                self._supervisor.replace(command.hung) if self._supervisor else None
-            ),
-            commands.RetireRunners: lambda _: self._supervisor.retire() if self._supervisor else None,
-            commands.Reload: lambda command: self._supervisor.reload(command) if self._supervisor else None,
             commands.Reconnect: lambda _: self._network.reconnect(),
             commands.Exit: lambda command: self._service.stop(ConfigError(command.reason)),
         }
+        if supervisor := self._supervisor:
+            self._executors |= {
+                commands.LoadRunners: supervisor.load,
+                commands.ReplaceRunners: supervisor.replace,
+                commands.RetireRunners: supervisor.retire,
+                commands.ResumeRunners: lambda _: supervisor.start(),
+                commands.CompareFiles: supervisor.compare_files,
+            }
         sizes = map(values.format_size, (role.send_pool_bytes, role.receive_pool_bytes, role.overflow_bytes))
         log.info(
             "send_pool %s, receive_pool %s, overflow %s; transport %s, control at %s",
@@ -262,8 +262,9 @@ class DaemonServer:
                     link.send(message)
                 touched[link] = None
         outbox.clear()
+        sets = self.core.sets
         for link in touched:
-            if len(self.core.jobs.row) > 1 and link.id in self.core.ranks.by_link:
+            if link.id in sets.ranks_by_link and len(sets.of_link(link.id).row) > 1:
                 link.nap(partial(self._after_nap, link))
             link.flush()
 
@@ -276,7 +277,7 @@ class DaemonServer:
         self._service.set_ready(state == "ready" and self.core.outbox.registered)
         if state == "drained":
             if self._supervisor:
-                self._supervisor.stop_restarting()
+                self._supervisor.on_drained()
             if self.core.drain.is_final:
                 self._service.stop()
 
@@ -285,7 +286,7 @@ class DaemonServer:
             self.core.counters.runner_restarts = self._supervisor.restarts
             if self._jobs_done != self.core.jobs.done_count:
                 self._jobs_done = self.core.jobs.done_count
-                self._supervisor.backoff.reset()
+                self._supervisor.on_job_done()
             if (
                 self._options.watch_sources
                 and self.core.outbox.registered
@@ -295,7 +296,7 @@ class DaemonServer:
         if not self._listener.is_in_place:
             self._restore_socket()
         self._describe_runners()
-        self._meter.measure(rank.pid for rank in self.core.ranks.by_link.values())
+        self._meter.measure(rank.pid for rank in self.core.sets.ranks_by_link.values())
         self._step(self.core.tick)
         self._follow_state()
         self._network.close_idle_peers()
@@ -316,8 +317,10 @@ class DaemonServer:
             self._socket_problem = ""
 
     def _describe_runners(self) -> None:
-        ranks, supervisor = self.core.ranks, self._supervisor
-        waiting = f"{len(ranks.by_link)} of its {ranks.count} runners have attached"
+        supervisor = self._supervisor
+        waiting = (
+            f"{len(self.core.sets.ranks_by_link)} of its {self.core.me.role.ranks} runners have attached"
+        )
         self.core.runner_problem = self._socket_problem or (supervisor.problem if supervisor else waiting)
 
     def _set_paused(self, paused: bool) -> None:
@@ -361,7 +364,7 @@ class DaemonServer:
     def _on_visitor(self, connection: socket.socket) -> None:
         link = self._add_link(connection, _FROM_VISITOR)
         if self._supervisor and (found := self._supervisor.find(link.pid)):
-            self._crews[link.id] = found
+            self._visitors[link.id] = found
 
     def _add_link(self, connection: socket.socket, decoder: Decoder) -> UnixLink:
         link = UnixLink(
@@ -374,37 +377,45 @@ class DaemonServer:
         for message in messages:
             if type(message) is local.Shared:
                 self._executor.add_borrowed(message, link.reader.take_descriptors(1)[0], link.socket.fileno())
-            elif type(message) is local.LoadFailed and self._supervisor and link.id in self._crews:
-                self._supervisor.on_load_failed(self._crews[link.id][0], message)
+            elif type(message) in _FOR_SUPERVISOR and not self._supervise(link, message):
                 return
-            elif type(message) is local.Attach and self._supervisor:
-                if link.id not in self._crews:
-                    role = self.core.me.role
-                    what = "handler" if role.handler else "command"
-                    link.send(Refused(f"role {role.name} has a {what}, which its daemon runs"))
-                    link.flush()
-                    return
-                if not self._supervisor.on_attach(self._crews[link.id][0], link.id, message, link.pid):
-                    return
         self._step(self.core.on_link, link.id, link.pid, messages)
+
+    def _supervise(self, link: UnixLink, message: Message) -> bool:
+        """Whether the core is to hear of it too."""
+        if self._supervisor is None:
+            return True
+        visitor = self._visitors.get(link.id)
+        if visitor is None:
+            role = self.core.me.role
+            what = "handler" if role.handler else "command"
+            link.send(Refused(f"role {role.name} has a {what}, which its daemon runs"))
+            link.flush()
+        elif isinstance(message, local.SourcesRead):
+            self._supervisor.on_sources_read(visitor, message)
+        elif isinstance(message, local.LoadFailed):
+            self._supervisor.on_load_failed(visitor, message)
+        elif isinstance(message, local.Attach) and visitor.is_current:
+            return visitor.keeper.on_attach(link.id, message, link.pid)
+        return False
 
     def _on_link_closed(self, link: UnixLink, error: ProtocolError | None) -> None:
         del self._links[link.id]
         if error:
             self._on_bad_message(error)
-        crew, child = self._crews.pop(link.id, (None, 0))
-        if crew and self._supervisor:
-            self._supervisor.on_link_closed(crew, link.id)
-        if crew and child in crew.processes and link.id in self.core.segments.shared:
+        visitor = self._visitors.pop(link.id, None)
+        if visitor:
+            visitor.crew.attached.pop(link.id, None)
+        if visitor and visitor.child in visitor.crew.processes and self.core.has_met(link.id):
             # Its slots are freed once it has been reaped, which also tells how it ended.
-            self._closed_links.setdefault(child, []).append(link.id)
-            if link.id in self.core.ranks.by_link:
-                crew.kill(child)
+            self._closed_links.setdefault(visitor.child, []).append(link.id)
+            if link.id in self.core.sets.ranks_by_link:
+                visitor.crew.kill(visitor.child)
         else:
             self._step(self.core.on_link_closed, link.id)
 
     def _read_last_words(self, pid: int) -> None:
-        for id in [id for id, (_, child) in self._crews.items() if child == pid]:
+        for id in [id for id, visitor in self._visitors.items() if visitor.child == pid]:
             self._links[id].read_all()
 
     def _on_reaped(self, pid: int) -> None:

@@ -11,15 +11,23 @@ from disagg_transfer.daemon.transfer.inbound import Inbound
 from disagg_transfer.limits import PREFETCHED_JOBS
 from disagg_transfer.wire.common import Failure
 from disagg_transfer.wire.local import Batch, Flushed
-from disagg_transfer.wire.worker import FlushRunners, Settled
+from disagg_transfer.wire.worker import Settled
 
 _priority = attrgetter("assign.priority")
+
+
+class FlushCall(Entity):
+    """Is settled once each of the worker's sets of runners has flushed."""
+
+    id: int
+    unsettled: int
+    failure: Failure | None = None
 
 
 class _Flush(Entity):
     """Waits in line with the jobs: those before it end first, and those after it wait."""
 
-    id: int
+    call: FlushCall | None  # None if it makes up for one that these runners missed
     unended: set[int] = set()  # links
     failure: Failure | None = None
     deadline: float = 0.0  # once it has begun
@@ -33,31 +41,47 @@ class Batches:
         self.line: dict[JobRecord | _Flush, None] = {}
         self.open: dict[int, JobRecord] = {}
         self.flush: _Flush | None = None
-        self.paused = False  # what is in line waits for other runners
+        self.owes_flush = False  # no job is handed out before it
         self.wake_at: float | None = None
 
-    def on_flush_runners(self, message: FlushRunners) -> None:
-        if self._ranks.ready:
-            self.line[_Flush(message.id)] = None
+    def queue_flush(self, call: FlushCall) -> None:
+        if self._ranks.ready and self._ranks.admitted:
+            self.line[_Flush(call)] = None
         else:
-            self._outbox.tell_controller(Settled(message.id))  # new runners have nothing to flush
+            self.miss_flush()
+            self._settle(call, None)
 
-    def on_flushed(self, link: int, message: Flushed) -> None:
-        if flush := self.flush:
-            flush.unended.discard(link)
-            if message.failure and not flush.failure:  # the others may be waiting for it in a collective
-                flush.failure, flush.deadline = message.failure, self._clock.now + RANK_GRACE_S
-            if not flush.unended:
-                self.flush = None
-                self._outbox.tell_controller(Settled(flush.id, flush.failure))
+    def miss_flush(self) -> None:
+        """Runners that have yet to be started have nothing to flush. A program that attaches again may."""
+        has_served = self._ranks.ready and self._ranks.admitted
+        self.owes_flush = has_served or not self._role.is_supervised
+
+    def on_flushed(self, link: int, message: Flushed) -> Failure | None:
+        """Returns a failure that no caller will hear of. These runners must then serve no more."""
+        flush = self.flush
+        if flush is None:
+            return None
+        if message.failure and flush.call is None:
+            return message.failure
+        flush.unended.discard(link)
+        if message.failure and not flush.failure:  # the others may be waiting for it in a collective
+            flush.failure = message.failure
+            flush.deadline = self._clock.now + RANK_GRACE_S
+        if not flush.unended:
+            self.flush = None
+            self._settle(flush.call, flush.failure)
+        return None
 
     def on_runners_lost(self, failure: Failure | None) -> None:
+        queued = [entry for entry in self.line if isinstance(entry, _Flush)]
+        if self.flush or queued or self.owes_flush:
+            self.miss_flush()
         if self.flush:
-            self._outbox.tell_controller(Settled(self.flush.id, self.flush.failure or failure))
+            self._settle(self.flush.call, self.flush.failure or failure)
             self.flush = None
-        for flush in [entry for entry in self.line if isinstance(entry, _Flush)]:
+        for flush in queued:
             del self.line[flush]
-            self._outbox.tell_controller(Settled(flush.id))
+            self._settle(flush.call, None)
 
     def next_jobs(self) -> list[JobRecord]:
         """Call after every event, and hand out what it returns. It answers a take that gets no job."""
@@ -66,13 +90,16 @@ class Batches:
             self._settle_flushes_without_take()
         if take is None or (ranks.count > 1 and self._ranks_must_wait()):
             return []
-        if self.line and ranks.ready and not (self.flush or self.paused):
+        if self.owes_flush and ranks.ready and not (self.open or self.flush):
+            self.owes_flush = False
+            if any(rank.flushes for rank in ranks.by_link.values()):
+                self._begin_flush(_Flush(None))
+                return []
+        if self.line and ranks.ready and not (self.flush or self.owes_flush):
             first = next(iter(self.line))
             if isinstance(first, _Flush) and not self.open:
                 del self.line[first]
-                self.flush, first.unended = first, set(ranks.by_link)
-                first.deadline = self._clock.now + self._flush_s + self._role.hang_grace_s
-                ranks.answer_take(Batch(flush=True))
+                self._begin_flush(first)
                 return []
             if jobs := self._first_in_line(take):
                 if self._role.batch_wait_s and (due_at := self._due_at(jobs)) > self._clock.now:
@@ -91,6 +118,19 @@ class Batches:
         is_held = self._role.handler and not holders.isdisjoint(self.open)
         return [job for job in self.open if is_held and job not in holders]
 
+    def _begin_flush(self, flush: _Flush) -> None:
+        self.flush = flush
+        flush.unended = set(self._ranks.by_link)
+        flush.deadline = self._clock.now + self._flush_s + self._role.hang_grace_s
+        self._ranks.answer_take(Batch(flush=True))
+
+    def _settle(self, call: FlushCall | None, failure: Failure | None) -> None:
+        if call:
+            call.unsettled -= 1
+            call.failure = call.failure or failure
+            if not call.unsettled:
+                self._outbox.tell_controller(Settled(call.id, call.failure))
+
     def _settle_flushes_without_take(self) -> None:
         """A runner that only sends and receives never calls it."""
         now, grace_s = self._clock.now, self._role.hang_grace_s
@@ -103,7 +143,7 @@ class Batches:
                 reason = f"its runner did not call `take`, where `on_flush` runs, within {grace_s:g} s"
                 failure = Failure("failed", reason, kind="handler")
             del self.line[flush]
-            self._outbox.tell_controller(Settled(flush.id, failure))
+            self._settle(flush.call, failure)
 
     def _ranks_must_wait(self) -> bool:
         """A rank that raised must not enter the next job's collectives while others are in this one's."""

@@ -6,7 +6,7 @@ from typing import Literal
 from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.daemon.identity import Identity
 from disagg_transfer.daemon.jobs.drain import Drain
-from disagg_transfer.daemon.jobs.ranks import Ranks
+from disagg_transfer.daemon.jobs.runner_sets import RunnerSets
 from disagg_transfer.daemon.jobs.sends import token_of
 from disagg_transfer.daemon.memory.layout import SAMPLE_BYTES
 from disagg_transfer.daemon.memory.leases import Leases
@@ -46,7 +46,7 @@ class Deliveries:
     def __init__(
         self,
         me: Identity,
-        ranks: Ranks,
+        sets: RunnerSets,
         drain: Drain,
         inbound: Inbound,
         leases: Leases,
@@ -54,7 +54,10 @@ class Deliveries:
         clock: Clock,
         outbox: Outbox,
     ) -> None:
-        self._me, self._ranks, self._drain, self._inbound = me, ranks, drain, inbound
+        self._me = me
+        self._sets = sets
+        self._drain = drain
+        self._inbound = inbound
         self._leases, self._segments, self._clock, self._outbox = leases, segments, clock, outbox
         self.open: dict[int, Delivery] = {}
         self._by_key: dict[str | None, list[Delivery]] = {}  # all but one of a key's have been offered
@@ -135,7 +138,7 @@ class Deliveries:
             being_checked = (delivery := self._unclaimed(key)) and delivery.acknowledged
             if (
                 deadline is not None and deadline <= now and not being_checked
-            ) or link not in self._ranks.by_link:
+            ) or link not in self._sets.ranks_by_link:
                 del self.receives[link, call]
                 self._outbox.to_links.append((link, Answer(call)))
         for delivery in [delivery for delivery in self.open.values() if delivery.deadline <= now]:
@@ -149,14 +152,14 @@ class Deliveries:
 
     def _claimant(self, key: str | None) -> _Caller | None:
         waiting = (caller for caller, (wanted, _) in self.receives.items() if wanted == key)
-        return next((caller for caller in waiting if caller[0] in self._ranks.by_link), None)
+        return next((caller for caller in waiting if caller[0] in self._sets.ranks_by_link), None)
 
     def _objection(self, deliver: Deliver) -> Failure | None:
         worker = self._me.origin.worker
         if deliver.key is None:
             busy = Failure("overloaded", f"{worker} is being probed already")
             return None if self._probe_slot_is_free else busy
-        if self._ranks.closed:
+        if self._sets.closed:
             return Failure("unreachable", f"worker {worker} is drained")
         if self._unclaimed(deliver.key):
             return Failure(

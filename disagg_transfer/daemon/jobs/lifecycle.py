@@ -2,18 +2,17 @@
 
 import logging
 import math
-from collections import deque
 from operator import attrgetter
 
 from disagg_transfer.basics import Clock
 from disagg_transfer.config.graph import CLIENT
 from disagg_transfer.daemon.commands import ReplaceRunners
 from disagg_transfer.daemon.identity import Identity
-from disagg_transfer.daemon.jobs.batches import Batches
 from disagg_transfer.daemon.jobs.early_outputs import EarlyOutputs
-from disagg_transfer.daemon.jobs.ranks import RANK_GRACE_S, Ranks
+from disagg_transfer.daemon.jobs.ranks import RANK_GRACE_S
 from disagg_transfer.daemon.jobs.reading import Reading
 from disagg_transfer.daemon.jobs.reservations import Reservations
+from disagg_transfer.daemon.jobs.runner_sets import RunnerSet, RunnerSets
 from disagg_transfer.daemon.jobs.states import JobRecord
 from disagg_transfer.daemon.jobs.uploads import Uploads
 from disagg_transfer.daemon.jobs.writing import Writing
@@ -51,8 +50,7 @@ class Jobs:
     def __init__(
         self,
         me: Identity,
-        ranks: Ranks,
-        batches: Batches,
+        sets: RunnerSets,
         reservations: Reservations,
         early: EarlyOutputs,
         uploads: Uploads,
@@ -68,24 +66,27 @@ class Jobs:
     ) -> None:
         self._role, self._maker = me.role, me.index + 1
         self._last_maker, self._followers = len(me.config.roles), {CLIENT, *me.graph.followers[me.index]}
-        self._ranks, self._batches, self._reservations, self._inbound = ranks, batches, reservations, inbound
+        self._sets = sets
+        self._reservations = reservations
+        self._inbound = inbound
         self._outputs, self._leases, self._checks = outputs, leases, checks
         self._early, self._uploads, self._reading, self._writing = early, uploads, reading, writing
         self._clock, self._outbox, self._observer = clock, outbox, observer
         self.by_id: dict[int, JobRecord] = {}
-        self.open = batches.open
-        self.row: deque[JobRecord] = deque()
+        self.open = sets.open_jobs
         self.stale_count = self.done_count = 0
-        self._take_due_at, self._logs_jobs = math.inf, log.isEnabledFor(logging.DEBUG)
+        self._logs_jobs = log.isEnabledFor(logging.DEBUG)
 
     def on_assign(self, assign: Assign) -> None:
-        if not self._ranks.ready:
+        runners = self._sets.of_version(assign.version)
+        if not (runners and runners.ranks.ready):
             for input in assign.inputs:
                 self._inbound.decline(input)
             self._outbox.tell_controller(Ended(assign.job, "returned"))
             return
         now = self._clock.now
-        job = self.by_id[assign.job] = JobRecord(assign.job, assign, now, now + assign.timeout_s, Timings())
+        job = JobRecord(assign.job, assign, runners, now, now + assign.timeout_s, Timings())
+        self.by_id[job.id] = job
         unstarted = []
         for input in assign.inputs:
             if input.expected and input.payload.ticket in self._inbound.expected:
@@ -121,16 +122,20 @@ class Jobs:
             self._outbox.tell_controller(ended)
             self._disown(job)
 
-    def hand_out(self, jobs: list[JobRecord]) -> None:
-        offers, links, self._take_due_at = [], self._ranks.by_link, math.inf
+    def hand_out(self, runners: RunnerSet, jobs: list[JobRecord]) -> None:
+        offers = []
+        links = runners.ranks.by_link
+        runners.take_due_at = math.inf
         for job in jobs:
-            del self._batches.line[job]
-            job.unended, inputs, assign = set(range(self._ranks.count)), [], job.assign
+            del runners.batches.line[job]
+            job.unended = set(range(runners.ranks.count))
+            inputs = []
+            assign = job.assign
             for arrival in job.arrivals:
                 inputs.append(lease := self._leases.to_read(arrival.slots, arrival.input.payload.data, links))
                 lease.source, lease.listed = arrival.input.maker - 1, arrival.input.listed
                 if lease.id:
-                    lease.upload = self._uploads.id_for(arrival)
+                    lease.upload = self._uploads.id_for(job, arrival)
                     job.leases.append(lease.id)
                     self._inbound.close(arrival)
             job.arrivals = []
@@ -148,12 +153,12 @@ class Jobs:
                     assign.events,
                 )
             )
-            if len(self.open) < self._ranks.concurrency:
+            if len(runners.batches.open) < runners.ranks.concurrency:
                 self._open(job)
             else:
                 job.move("in_row")
-                self.row.append(job)
-        self._ranks.answer_take(local.Batch(offers))
+                runners.row.append(job)
+        runners.ranks.answer_take(local.Batch(offers))
 
     def on_abort(self, abort: Abort) -> None:
         if job := self.by_id.get(abort.job):
@@ -165,16 +170,17 @@ class Jobs:
             self._outbox.tell_controller(Ended(job.id, "returned"))
             self._disown(job)
 
-    def hand_back_waiting(self) -> None:
+    def hand_back_waiting(self, runners: RunnerSet) -> None:
         for job in reversed(list(self.by_id.values())):
-            self.on_recall(Recall(job.id))
+            if job.runners is runners:
+                self.on_recall(Recall(job.id))
 
     def on_controller_lost(self) -> None:
         for job in reversed(list(self.by_id.values())):
             self._disown(job)
 
     def on_finish(self, link: int, finish: local.Finish) -> None:
-        job, rank = self.open.get(finish.job), self._ranks.by_link[link].number
+        job, rank = self.open.get(finish.job), self._sets.ranks_by_link[link].number
         if job is None or rank not in job.unended:
             return
         if rank == 0 and job.cancelled_at is None and job.verdict is None:
@@ -190,9 +196,10 @@ class Jobs:
         self._rank_ended(job, rank)
 
     def on_fail(self, link: int, fail: local.Fail) -> None:
-        job, rank = self.open.get(fail.job), self._ranks.by_link[link].number
+        job, rank = self.open.get(fail.job), self._sets.ranks_by_link[link].number
         if fail.broken:
-            self.lose_runners(f"its CUDA context broke: {fail.failure.message}", cause=fail.failure)
+            reason = f"its CUDA context broke: {fail.failure.message}"
+            self.lose_runners(self._sets.of_link(link), reason, cause=fail.failure)
         elif job and rank in job.unended:
             if job.verdict is None and not (
                 job.cancelled_at is not None and fail.failure.error == "cancelled"
@@ -200,7 +207,7 @@ class Jobs:
                 retry: Retry = "alone" if fail.in_batch else "charged" if fail.retry else "no"
                 job.verdict, job.verdict_at = (fail.damage or retry, fail.failure), self._clock.now
                 self._reservations.deny(job)
-                self._ranks.tell_all(local.Cancelled(fail.job))
+                job.runners.ranks.tell_all(local.Cancelled(fail.job))
             self._rank_ended(job, rank)
 
     def on_sealed(self, job: JobRecord, _: Seal | None) -> None:
@@ -229,16 +236,25 @@ class Jobs:
             job, Done(job.id, chunks, job.timings, job.finish.portions, streamed, job.finish.only_yielded)
         )
 
+    def on_flushed(self, link: int, flushed: local.Flushed) -> None:
+        runners = self._sets.of_link(link)
+        if failure := runners.batches.on_flushed(link, flushed):
+            self.lose_runners(runners, f"a runner could not make up for a flush: {failure.message}")
+
     def on_runner_left(self, link: int, how: str) -> None:
         """A rank that has done its share lets the others finish theirs."""
-        rank = self._ranks.by_link[link]
-        if not self.open or any(rank.number in job.unended for job in self.open.values()):
-            self.lose_runners(f"the runner of rank {rank.number} (pid {rank.pid}) {how}")
+        runners = self._sets.of_link(link)
+        rank = runners.ranks.by_link[link]
+        open_jobs = runners.batches.open.values()
+        if not open_jobs or any(rank.number in job.unended for job in open_jobs):
+            self.lose_runners(runners, f"the runner of rank {rank.number} (pid {rank.pid}) {how}")
         else:
-            self._ranks.break_up()
-            self._cancel_those_not_handed_out()
+            runners.ranks.break_up()
+            self._cancel_those_not_handed_out(runners)
 
-    def lose_runners(self, reason: str, *, blame: bool = True, cause: Failure | None = None) -> None:
+    def lose_runners(
+        self, runners: RunnerSet, reason: str, *, blame: bool = True, cause: Failure | None = None
+    ) -> None:
         """Dismisses every rank, since the others may be waiting for the lost one in a collective."""
         log.warning("%s", reason)
         failure = Failure("failed", reason, kind="worker_lost")
@@ -246,69 +262,77 @@ class Jobs:
             failure.error_type, failure.traceback = cause.error_type, cause.traceback
         lost: tuple[Retry, Failure] = "crashed" if blame else "free", failure
         # Another rank's error may be only the echo of this loss, from a collective that it broke.
-        verdicts_stand, open_jobs = not blame or self._ranks.breaking_up, len(self.open)
-        self._ranks.dismiss(reason)
-        self._batches.on_runners_lost(failure)
-        self._cancel_those_not_handed_out()
-        while self.row:
-            job = self.row.pop()
+        verdicts_stand = not blame or runners.ranks.breaking_up
+        open_jobs = list(runners.batches.open.values())
+        runners.ranks.dismiss(reason)
+        runners.batches.on_runners_lost(failure)
+        self._cancel_those_not_handed_out(runners)
+        while runners.row:
+            job = runners.row.pop()
             self._end(job, Ended(job.id, "returned"))
-        for job in reversed(list(self.open.values())):
+        for job in reversed(open_jobs):
             self._close(job)
-            self._end(
-                job,
-                Ended(
-                    job.id, *(job.verdict if job.verdict and verdicts_stand else lost), open_jobs=open_jobs
-                ),
-            )
+            verdict = job.verdict if job.verdict and verdicts_stand else lost
+            self._end(job, Ended(job.id, *verdict, open_jobs=len(open_jobs)))
         if self._role.is_supervised:
-            self._outbox.commands.append(ReplaceRunners(hung=not blame))
+            self._outbox.commands.append(ReplaceRunners(runners.id, hung=not blame))
 
     def tick(self) -> None:
-        now, grace_s = self._clock.now, self._role.hang_grace_s
-        self._expect_a_take()
+        for runners in self._sets.by_id.values():
+            self._expect_a_take(runners)
         for job in list(self.by_id.values()):
-            if now > job.deadline + _ABORT_GRACE_S:
+            if self._clock.now > job.deadline + _ABORT_GRACE_S:
                 self._cancel(job)
-        if (flush := self._batches.flush) and now > flush.deadline:
-            self.lose_runners("a runner did not end a flush in time", blame=False)
-        for job in list(self.open.values()):
+        for runners in self._sets.by_id.values():
+            if reason := self._find_hang(runners):
+                self.lose_runners(runners, reason, blame=False)
+
+    def _find_hang(self, runners: RunnerSet) -> str | None:
+        """On the way, it ends the jobs that a runner's own loop has dropped."""
+        now = self._clock.now
+        grace_s = self._role.hang_grace_s
+        if (flush := runners.batches.flush) and now > flush.deadline:
+            return "a runner did not end a flush in time"
+        for job in list(runners.batches.open.values()):
             request = f"request {job.assign.request_id!r}"
             unwanted_at = job.deadline if job.cancelled_at is None else min(job.deadline, job.cancelled_at)
             if job.state != "open":
-                return  # the runners have been lost
-            if now > unwanted_at + grace_s and self._ranks.have_moved_on(unwanted_at):
+                return None  # the runners have been lost
+            if now > unwanted_at + grace_s and runners.ranks.have_moved_on(unwanted_at):
                 log.warning("a runner has moved on without ending its job for %s, which is over", request)
                 self._cancel(job)
                 for rank in list(job.unended):
                     self._rank_ended(job, rank)
             elif now > job.deadline + grace_s:
-                self.lose_runners(
-                    f"a runner was still busy {grace_s:g} s past the deadline of {request}", blame=False
-                )
+                return f"a runner was still busy {grace_s:g} s past the deadline of {request}"
             elif job.verdict and now > job.verdict_at + RANK_GRACE_S:
-                self.lose_runners(f"one rank failed {request}, and the others did not end it", blame=False)
+                return f"one rank failed {request}, and the others did not end it"
+        return None
 
-    def _expect_a_take(self) -> None:
+    def _expect_a_take(self, runners: RunnerSet) -> None:
         """A handler's runner can also hang between two jobs, where none is open to time it by."""
-        ranks, grace_s = self._ranks, self._role.hang_grace_s
-        if not (self._role.handler and ranks.ready) or ranks.take or self.open or self._batches.flush:
-            self._take_due_at = math.inf
+        grace_s = self._role.hang_grace_s
+        if not (self._role.handler and runners.ranks.ready and runners.is_idle) or runners.ranks.take:
+            runners.take_due_at = math.inf
             return
-        self._take_due_at = min([self._take_due_at, *(job.deadline for job in self.by_id.values())])
-        if self._clock.now > self._take_due_at + grace_s:
-            self.lose_runners(f"a runner had not taken a job {grace_s:g} s past its deadline", blame=False)
+        deadlines = (job.deadline for job in self.by_id.values() if job.runners is runners)
+        runners.take_due_at = min([runners.take_due_at, *deadlines])
+        if self._clock.now > runners.take_due_at + grace_s:
+            reason = f"a runner had not taken a job {grace_s:g} s past its deadline"
+            self.lose_runners(runners, reason, blame=False)
 
     def _make_ready(self, job: JobRecord, path: str) -> None:
         job.move("ready")
-        job.ready_at, self._batches.line[job] = self._clock.now, None
+        job.ready_at = self._clock.now
+        job.runners.batches.line[job] = None
         job.timings.path, job.timings.transfer_s = path, job.ready_at - job.assigned_at
         if path != "inline":
             self._outbox.notify_controller(Arrived(job.id, path))
 
     def _open(self, job: JobRecord) -> None:
         job.move("open")
-        self.open[job.id], job.timings.wait_s = job, self._clock.now - job.ready_at
+        self.open[job.id] = job.runners.batches.open[job.id] = job
+        job.timings.wait_s = self._clock.now - job.ready_at
         job.deadline = max(job.deadline, self._clock.now)  # one that expired in a row gets its grace too
         if job.cancelled_at is None:
             # A job that runs again may have killed a daemon unheard, and must not do that twice.
@@ -324,9 +348,9 @@ class Jobs:
         job.stale = True
         self._cancel(job)
 
-    def _cancel_those_not_handed_out(self) -> None:
+    def _cancel_those_not_handed_out(self, runners: RunnerSet) -> None:
         for job in reversed(list(self.by_id.values())):  # last first, so that none hands its room to the next
-            if job.state in _NOT_HANDED_OUT:
+            if job.runners is runners and job.state in _NOT_HANDED_OUT:
                 self._cancel(job)
 
     def _cancel(self, job: JobRecord) -> None:
@@ -336,7 +360,7 @@ class Jobs:
         if job.state in _NOT_HANDED_OUT:
             self._end(job, Ended(job.id))
         elif job.state != "sealing":
-            self._ranks.tell_all(local.Cancelled(job.id))
+            job.runners.ranks.tell_all(local.Cancelled(job.id))
             self._reservations.deny(job)
             self._reading.stop(job)
 
@@ -354,10 +378,11 @@ class Jobs:
             self._end(job, Ended(job.id))
         else:
             self._seal(job, job.finish)
-        if self.row:
-            self._open(self.row.popleft())
-        if self._ranks.breaking_up and not self.open:
-            self.lose_runners("another rank has left")
+        runners = job.runners
+        if runners.row:
+            self._open(runners.row.popleft())
+        if runners.ranks.breaking_up and not runners.batches.open:
+            self.lose_runners(runners, "another rank has left")
 
     def _check_portions(self, finish: local.Finish) -> None:
         chunks = {0} if finish.portions is None else set[int]()
@@ -383,7 +408,7 @@ class Jobs:
             self._early.begin(job, slots, finish.portions, total_size(slots))
 
     def _close(self, job: JobRecord) -> None:
-        del self.open[job.id]
+        del self.open[job.id], job.runners.batches.open[job.id]
         if job.calls or job.pieces or job.waiter:
             self._reservations.deny(job)
         if job.inflow:
@@ -393,7 +418,7 @@ class Jobs:
 
     def _end(self, job: JobRecord, answer: Done | Ended) -> None:
         if job.state == "ready":
-            del self._batches.line[job]
+            del job.runners.batches.line[job]
         job.move("over")
         del self.by_id[job.id]
         if job.stale:

@@ -1,4 +1,4 @@
-"""The runners that are attached, one per rank. They come and go as a group, and hear the same things."""
+"""The runners of one set, one per rank. They come and go as a group, and hear the same things."""
 
 from itertools import repeat
 
@@ -17,6 +17,7 @@ class Rank(Entity):
     number: int
     pid: int
     flushes: bool
+    runner_set: int
     takes: int = 0
     taken_at: float = 0.0
 
@@ -27,15 +28,30 @@ class OpenTake(Entity):
 
 
 class Ranks:
-    def __init__(self, me: Identity, segments: Segments, clock: Clock, outbox: Outbox) -> None:
-        self._me, self._segments, self._clock, self._outbox = me, segments, clock, outbox
-        self.count, self.concurrency = me.role.ranks, me.concurrency(is_async=False)
+    def __init__(
+        self,
+        me: Identity,
+        runner_set: int,
+        all_by_link: dict[int, Rank],
+        segments: Segments,
+        clock: Clock,
+        outbox: Outbox,
+    ) -> None:
+        self._me = me
+        self._runner_set = runner_set
+        self._all_by_link = all_by_link  # with the ranks of the worker's other sets
+        self._segments = segments
+        self._clock = clock
+        self._outbox = outbox
+        self.count = me.role.ranks
+        self.concurrency = me.concurrency(is_async=False)
         self.by_link: dict[int, Rank] = {}
         self.take: OpenTake | None = None  # the first rank to ask for a batch asks for all
         self.breaking_up = False  # one has left; the rest follow once their open jobs have ended
         self.ready = False  # all are there, and none has left
-        self.closed = False
-        self.code, self.loaded_at = "", 0.0  # of the last rank 0 to attach
+        self.admitted = False  # until then they wait in `attach`, so that a reload that fails changes nothing
+        self.code = ""
+        self.loaded_at = 0.0
         self._batches = 0
 
     @property
@@ -48,42 +64,34 @@ class Ranks:
         taking = (rank.takes > self._batches or rank.taken_at > since for rank in self.by_link.values())
         return not self._me.role.handler and all(taking)
 
-    def on_attach(self, link: int, attach: Attach, pid: int) -> None:
-        me, canary, to_links = self._me, self._me.config.canary, self._outbox.to_links
+    def on_attach(self, link: int, attach: Attach, pid: int, is_drained: bool) -> None:
         if reason := self._objection(attach):
-            to_links.append((link, Refused(reason)))
+            self._outbox.to_links.append((link, Refused(reason)))
             return
-        timeout_s = me.config.controller.request_timeout_s
-        checksum = None if canary.mode == "off" else canary.checksum
-        streams = me.credit_bytes, me.role.stream_window_bytes
-        attached = Attached(
-            self.count,
-            me.role.device,
-            checksum,
-            timeout_s,
-            me.graph.roles,
-            me.index,
-            *streams,
-            canary.mode,
-            me.config.perturbation,
-        )
-        to_links.append((link, attached))
-        if self.closed:
-            to_links.append((link, Close()))
+        if is_drained:
+            self._outbox.to_links += [(link, self._settings()), (link, Close())]
             return
-        self.by_link[link] = Rank(attach.rank, pid, attach.flushes)
-        self.concurrency = me.concurrency(attach.is_async)
-        if attach.rank == 0:
-            self.code, self.loaded_at = attach.code, attach.loaded_at
+        rank = Rank(attach.rank, pid, attach.flushes, self._runner_set)
+        self.by_link[link] = self._all_by_link[link] = rank
+        self.concurrency = self._me.concurrency(attach.is_async)
         self.ready = len(self.by_link) == self.count
-        self._segments.share(link, me.send_segment, True)
-        self._segments.share(link, me.receive_segment, True)
-        self.share_lenders_pools()
-        to_links += [(link, Batch())] * self._batches  # ranks that attached earlier may have polled in vain
+        if self.ready:
+            self.code = attach.code
+            self.loaded_at = attach.loaded_at
+        if self.admitted:
+            self._greet(link)
+            self.share_lenders_pools()
+
+    def admit(self) -> None:
+        if not self.admitted:
+            self.admitted = True
+            for link in self.by_link:
+                self._greet(link)
+            self.share_lenders_pools()
 
     def share_lenders_pools(self) -> None:
         """Ahead of any lease, if the runners have to pin them."""
-        for link in self.by_link if self._me.role.device == "cuda" else ():
+        for link in self.by_link if self.admitted and self._me.role.device == "cuda" else ():
             for segment in self._segments.lenders_pools:
                 self._segments.share(link, segment, True)
 
@@ -106,6 +114,7 @@ class Ranks:
 
     def forget(self, link: int) -> None:
         if self.by_link.pop(link, None):
+            del self._all_by_link[link]
             self.ready = False
 
     def break_up(self) -> None:
@@ -113,8 +122,36 @@ class Ranks:
 
     def dismiss(self, reason: str | None) -> None:
         self.tell_all(Close(reason))
+        for link in self.by_link:
+            del self._all_by_link[link]
+        self.by_link = {}
         self.ready = False
-        self.by_link, self.breaking_up, self._batches, self.take = {}, False, 0, None
+        self.breaking_up = False
+        self.take = None
+        self._batches = 0
+
+    def _greet(self, link: int) -> None:
+        self._outbox.to_links.append((link, self._settings()))
+        self._segments.share(link, self._me.send_segment, True)
+        self._segments.share(link, self._me.receive_segment, True)
+        # Ranks that attached earlier may have polled in vain.
+        self._outbox.to_links += [(link, Batch())] * self._batches
+
+    def _settings(self) -> Attached:
+        me = self._me
+        canary = me.config.canary
+        return Attached(
+            ranks=self.count,
+            device=me.role.device,
+            checksum=None if canary.mode == "off" else canary.checksum,
+            request_timeout_s=me.config.controller.request_timeout_s,
+            roles=me.graph.roles,
+            role=me.index,
+            credit_bytes=me.credit_bytes,
+            window_bytes=me.role.stream_window_bytes,
+            canary_mode=canary.mode,
+            perturbation=me.config.perturbation,
+        )
 
     def _objection(self, attach: Attach) -> str | None:
         worker = self._me.origin.worker

@@ -6,7 +6,7 @@ they ask for it, and is checked again if it has waited.
 
 from disagg_transfer.basics import Entity
 from disagg_transfer.config import RoleConfig
-from disagg_transfer.daemon.jobs.ranks import Ranks
+from disagg_transfer.daemon.jobs.ranks import Rank
 from disagg_transfer.daemon.jobs.reservations import OVER
 from disagg_transfer.daemon.jobs.states import JobRecord
 from disagg_transfer.daemon.memory.leases import Leases
@@ -33,14 +33,16 @@ class Reading:
         open_jobs: dict[int, JobRecord],
         inflows: Inflows,
         inbound: Inbound,
-        ranks: Ranks,
+        ranks_by_link: dict[int, Rank],
         leases: Leases,
         outbox: Outbox,
     ) -> None:
         # A loop holds one chunk while it waits for the next, so one that leaves no room for that is copied.
         self._largest_view_bytes = max(role.receive_pool_bytes, role.overflow_bytes) // 3
         self._open_jobs, self._inflows, self._inbound = open_jobs, inflows, inbound
-        self._ranks, self._leases, self._outbox = ranks, leases, outbox
+        self._ranks_by_link = ranks_by_link
+        self._leases = leases
+        self._outbox = outbox
         self._waits_to_be_asked = bool(role.batch)
         self.readers: dict[int, _Reader] = {}  # by job
 
@@ -74,7 +76,7 @@ class Reading:
             job = self._open_jobs[consumed.job]
             if self._waits_to_be_asked and not reader.places and job.inflow and not job.doomed:
                 self._inflows.start(job.inflow)
-            reader.places[self._ranks.by_link[link].number] = consumed
+            reader.places[self._ranks_by_link[link].number] = consumed
             self.on_rank_ended(job)
 
     def on_rank_ended(self, job: JobRecord) -> None:
@@ -96,7 +98,7 @@ class Reading:
         if reader := self.readers.get(agree.job):
             unended = self._open_jobs[agree.job].unended
             count, unasked = reader.agreed.setdefault(agree.number, (agree.count, set(unended)))
-            unasked.discard(self._ranks.by_link[link].number)
+            unasked.discard(self._ranks_by_link[link].number)
             if unasked.isdisjoint(unended):
                 del reader.agreed[agree.number]
         self._outbox.to_links.append((link, Answer(agree.call, count=count)))
@@ -105,9 +107,10 @@ class Reading:
         """Call after every event, so that chunks that came together are sent together."""
         moved, self._inflows.moved = self._inflows.moved, {}
         for inflow in moved:
-            if ready := self._inflows.catch_up(inflow):
+            ready = self._inflows.catch_up(inflow)
+            if ready and (job := self._open_jobs.get(inflow.assign.job)):
                 chunks = [arrival.input.payload.data for arrival in ready]
-                self._ranks.tell_all(Readable(inflow.assign.job, chunks, inflow.is_whole))
+                job.runners.ranks.tell_all(Readable(job.id, chunks, inflow.is_whole))
             if (reader := self.readers.get(inflow.assign.job)) and reader.opening:
                 self._answer(inflow, reader)
 
@@ -116,7 +119,7 @@ class Reading:
             (link, (each.call, each.sequence)) for link, each in reader.opening.items()
         ]:
             arrival = inflow.arrivals.get(sequence)
-            if not (arrival and arrival.ready and link in self._ranks.by_link):
+            if not (arrival and arrival.ready and link in self._ranks_by_link):
                 answer = Answer(call, failure=OVER)
             elif sequence < reader.opened or self._inbound.is_fresh(arrival):
                 reader.opened = max(reader.opened, sequence + 1)

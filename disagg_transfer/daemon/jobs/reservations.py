@@ -5,7 +5,7 @@ import math
 from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.config import RoleConfig
 from disagg_transfer.daemon.jobs.early_outputs import EarlyOutputs
-from disagg_transfer.daemon.jobs.ranks import Ranks
+from disagg_transfer.daemon.jobs.ranks import Rank
 from disagg_transfer.daemon.jobs.states import JobRecord
 from disagg_transfer.daemon.jobs.stream_room import StreamRoom
 from disagg_transfer.daemon.memory.layout import joint_size
@@ -41,14 +41,17 @@ class Reservations:
         pool: Pool,
         room: StreamRoom,
         early: EarlyOutputs,
-        ranks: Ranks,
+        ranks_by_link: dict[int, Rank],
         leases: Leases,
         clock: Clock,
         outbox: Outbox,
     ) -> None:
         # An output may need the room that `job.empty` takes, and then only overflow can save it.
         self._gives_empties = role.overflow_bytes >= role.send_pool_bytes and role.pool_device == "cpu"
-        self._open_jobs, self._pool, self._ranks, self._leases = open_jobs, pool, ranks, leases
+        self._open_jobs = open_jobs
+        self._pool = pool
+        self._ranks_by_link = ranks_by_link
+        self._leases = leases
         self._room, self._early, self._clock, self._outbox = room, early, clock, outbox
         self.small_output_at = -math.inf
         self.waiting: dict[Reservation, Waiter] = {}
@@ -113,14 +116,14 @@ class Reservations:
         if job is None or job.doomed:
             self._hand_out({link: message.call}, OVER)
         else:
-            rank = self._ranks.by_link[link].number
+            rank = self._ranks_by_link[link].number
             job.pieces[rank] = link, message
             self.move_on(job, rank, 0 if message.chunk else math.inf)
 
     def move_on(self, job: JobRecord, rank: int, chunks: float) -> None:
         """Joins the pieces that are furthest behind, once each rank has either given its own or gone past."""
         job.passed[rank] = job.passed.get(rank, 0) + chunks
-        places = [job.passed.get(each, 0) for each in range(self._ranks.count)]
+        places = [job.passed.get(each, 0) for each in range(job.runners.ranks.count)]
         place = min((places[each] for each in job.pieces), default=-1)
         behind = [each for each, own in enumerate(places) if own <= place]
         # A rank that has finished has no pieces.
@@ -140,7 +143,7 @@ class Reservations:
 
     def expire(self) -> None:
         for each in list(self.waiting):
-            if each.deadline <= self._clock.now or each.link not in self._ranks.by_link:
+            if each.deadline <= self._clock.now or each.link not in self._ranks_by_link:
                 self._hand_out({each.link: each.call}, Failure("overloaded", "send_pool had no room in time"))
                 self._pool.cancel(self.waiting.pop(each))
 
@@ -149,9 +152,9 @@ class Reservations:
             self._withdraw(job)
         self._early.abandon(job)  # or an interrupted `finish` would keep the room that this one needs
         job.calls[link], asked = reserve.call, None
-        if self._ranks.by_link[link].number == 0:
+        if self._ranks_by_link[link].number == 0:
             job.asked = reserve
-        if any(self._ranks.by_link[each].number == 0 for each in job.calls if each in self._ranks.by_link):
+        if any(self._ranks_by_link[each].number == 0 for each in job.calls if each in self._ranks_by_link):
             asked = job.asked
         if asked and len(job.calls) >= (job.writers if asked.all_ranks else 1) and job.waiter is None:
             job.waiter = Waiter(joint_size(asked.sizes), job)
@@ -170,7 +173,7 @@ class Reservations:
         self, calls: dict[int, int], slot: Slot | Failure | None, sizes: list[int] | None = None
     ) -> list[int]:
         """Answers each link's call, and returns the lease if one was made."""
-        lease, failure, links = None, None, [link for link in calls if link in self._ranks.by_link]
+        lease, failure, links = None, None, [link for link in calls if link in self._ranks_by_link]
         if isinstance(slot, Slot):
             slots = self._pool.cut(slot, sizes or [slot.size])
             lease = self._leases.to_write(slots, links) if links else None

@@ -1,6 +1,6 @@
 """What the daemon knows about one job, and the one table of its moves."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from disagg_transfer.basics import Entity
 from disagg_transfer.daemon.memory.chunks import Chunk
@@ -11,6 +11,9 @@ from disagg_transfer.daemon.transfer.streams import Entry
 from disagg_transfer.wire.common import Failure, Seal, Timings
 from disagg_transfer.wire.local import Finish, Pieces, Reserve
 from disagg_transfer.wire.worker import Assign, Retry
+
+if TYPE_CHECKING:
+    from disagg_transfer.daemon.jobs.runner_sets import RunnerSet
 
 JobState = Literal["arriving", "ready", "in_row", "open", "sealing", "over"]
 
@@ -28,6 +31,7 @@ MOVES: dict[JobState, set[JobState]] = {
 class JobRecord(Entity):
     id: int
     assign: Assign
+    runners: "RunnerSet"
     assigned_at: float
     deadline: float
     timings: Timings

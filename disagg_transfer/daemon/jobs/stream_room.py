@@ -12,7 +12,7 @@ from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.config.graph import CLIENT
 from disagg_transfer.config.values import format_size
 from disagg_transfer.daemon.identity import Identity
-from disagg_transfer.daemon.jobs.ranks import Ranks
+from disagg_transfer.daemon.jobs.states import JobRecord
 from disagg_transfer.daemon.memory.layout import footprint
 from disagg_transfer.daemon.memory.overflow import Overflow
 from disagg_transfer.daemon.memory.pools import Pool
@@ -59,13 +59,16 @@ class StreamRoom:
         streams: Streams,
         pool: Pool,
         overflow: Overflow,
-        ranks: Ranks,
+        open_jobs: dict[int, JobRecord],
         counters: Counters,
         clock: Clock,
         outbox: Outbox,
     ) -> None:
         self._worker, self._credit_bytes = me.origin.worker, me.credit_bytes
-        self._streams, self._pool, self._overflow, self._ranks = streams, pool, overflow, ranks
+        self._streams = streams
+        self._pool = pool
+        self._overflow = overflow
+        self._open_jobs = open_jobs
         self._counters, self._clock, self._outbox = counters, clock, outbox
         counters.stream_wait_s = {me.graph.names[each]: 0.0 for each in me.graph.readers[me.index]}
         self.writers: dict[int, Writer] = {}  # by job
@@ -218,7 +221,8 @@ class StreamRoom:
             and self._inline_room(stream) > step
         ):
             writer.credit_bytes = credit
-            self._ranks.tell_all(Credit(stream.assign.job, credit))
+            if job := self._open_jobs.get(stream.assign.job):
+                job.runners.ranks.tell_all(Credit(job.id, credit))
 
     def _from_slab(self, writer: Writer, size: int) -> Slot | None:
         slab, offset = writer.slab, writer.slab_offset

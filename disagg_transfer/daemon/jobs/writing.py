@@ -1,7 +1,7 @@
 """What a running job hands on before its end: events for the client, and chunks for its readers."""
 
 from disagg_transfer.config.graph import CLIENT
-from disagg_transfer.daemon.jobs.ranks import Ranks
+from disagg_transfer.daemon.jobs.ranks import Rank
 from disagg_transfer.daemon.jobs.reservations import Reservations
 from disagg_transfer.daemon.jobs.states import JobRecord
 from disagg_transfer.daemon.jobs.stream_room import StreamRoom
@@ -21,17 +21,20 @@ class Writing:
         streams: Streams,
         room: StreamRoom,
         reservations: Reservations,
-        ranks: Ranks,
+        ranks_by_link: dict[int, Rank],
         leases: Leases,
         outbox: Outbox,
     ) -> None:
         self._open_jobs, self._streams, self._room = open_jobs, streams, room
-        self._reservations, self._ranks, self._leases, self._outbox = reservations, ranks, leases, outbox
+        self._reservations = reservations
+        self._ranks_by_link = ranks_by_link
+        self._leases = leases
+        self._outbox = outbox
         self.streams = streams.by_job
 
     def on_emit(self, link: int, emit: Emit) -> None:
         job = self._open_jobs.get(emit.job)
-        if job and job.cancelled_at is None and self._ranks.by_link[link].number == 0:
+        if job and job.cancelled_at is None and self._ranks_by_link[link].number == 0:
             if emit.streamed:
                 self._streams.count(self._stream_of(job, to_client=True), len(emit.value))
             self._outbox.tell_controller(Emitted(emit.job, emit.value, emit.streamed))
@@ -42,7 +45,7 @@ class Writing:
 
     def on_write(self, link: int, write: Write) -> None:
         """Rank 0's gives the chunk its place in the stream."""
-        job, rank = self._open_jobs.get(write.job), self._ranks.by_link[link].number
+        job, rank = self._open_jobs.get(write.job), self._ranks_by_link[link].number
         if job is None or job.doomed or rank not in job.unended:
             return
         if write.output and rank == 0:
@@ -54,7 +57,7 @@ class Writing:
         if not unwritten and write.shared in job.unsealed_entries:
             job.sharing.pop(write.shared, None)
             self._streams.seal(job.unsealed_entries.pop(write.shared))
-        if self._ranks.count > 1:
+        if job.runners.ranks.count > 1:
             self._reservations.move_on(job, rank, 1)
 
     def summary(self, job: JobRecord) -> Streamed:

@@ -1,0 +1,56 @@
+"""Which version of each role's code a request runs on.
+
+A generation is one version of every role. A request is bound to one before its first job, and keeps it until
+it ends or starts over. rollouts.py makes new generations, and reconciling.py brings the workers in line.
+"""
+
+from collections.abc import Iterator
+from itertools import cycle
+
+from disagg_transfer.basics import Clock
+from disagg_transfer.controller.requests import Request, Versions
+from disagg_transfer.wire.worker import Generation
+
+
+class Generations:
+    def __init__(self, role_count: int, clock: Clock) -> None:
+        self._clock = clock
+        self.number = 0  # grows with each change to the next two
+        self.current: Versions = (0,) * role_count
+        self.codes: list[set[str]] = [set() for _ in range(role_count)]  # that count as the current version
+        self.open: list[Versions] = []  # that new requests may be bound to, each as often as its share
+        self._turns: Iterator[Versions] = iter(())
+        self.offer([self.current])
+
+    def offer(self, generations: list[Versions]) -> None:
+        """With none, new requests wait."""
+        if generations != self.open:
+            self.open = generations
+            self._turns = cycle(generations)
+
+    def bind(self, request: Request) -> bool:
+        if request.pin and self.current in self.open:
+            request.versions = self.current  # which its worker is sure to reach
+        else:
+            request.versions = next(self._turns, None)
+        return request.versions is not None
+
+    def change(self, versions: Versions, codes: list[set[str]]) -> None:
+        self.current = versions
+        self.codes = codes
+        self.number = self._clock.number_above(self.number)
+
+    def learn(self, remembered: Generation) -> None:
+        """From a worker, which may have heard of a change under an earlier controller. Versions only grow."""
+        if not len(remembered.versions) == len(remembered.codes) == len(self.current):
+            return
+        highest = tuple(map(max, self.current, remembered.versions))
+        if remembered.number > self.number and highest == tuple(remembered.versions):
+            self.current = highest
+            self.codes = list(map(set, remembered.codes))
+            self.number = remembered.number
+        elif highest != self.current:  # each knows something that the other does not, so all are judged anew
+            self.change(highest, [set() for _ in highest])
+
+    def describe(self) -> Generation:
+        return Generation(list(self.current), [sorted(codes) for codes in self.codes], self.number)
