@@ -4,7 +4,7 @@ import asyncio
 import bdb
 import logging
 import traceback
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -12,13 +12,15 @@ from time import perf_counter
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from disagg_transfer.errors import InvalidRequest, Overloaded, PayloadError, RequestCancelled
+from disagg_transfer.errors import InvalidRequest, Overloaded, RequestCancelled
 from disagg_transfer.logs import about
 from disagg_transfer.payload import gpu
 from disagg_transfer.payload.paths import missing_key
+from disagg_transfer.runner.batches import JobList, paired
 from disagg_transfer.runner.handler import Handler
 from disagg_transfer.runner.job import Job
 from disagg_transfer.runner.user_code import clear_frames
+from disagg_transfer.runner.writing import PackedOutput
 
 log = logging.getLogger("disagg_transfer.runner")
 
@@ -66,19 +68,19 @@ class Calls:
     def call(self, jobs: list[Job]) -> BaseException | None:
         """Returns what the handler raised. The caller must flush, or take again."""
         handler = self.handler
+        given = JobList(jobs) if handler.batch else jobs[0]
         try:
             with self._user_code:
-                output = handler.function(jobs.copy() if handler.batch else jobs[0])
+                output = handler.function(given)
                 if type(output) is CoroutineType:  # a decorator hid that it is async
-                    output = handler.wait(output)
-                elif type(output) is GeneratorType and not handler.batch:
+                    handler.wait(self._finish_once_awaited(jobs, given, output))
+                    return None
+                if type(output) is GeneratorType and not handler.batch:
                     output = _stream_from(output, jobs[0])
         except BaseException as error:
             self._blame(jobs, error)
             return error
-        for job, each in self._paired(jobs, output) if handler.batch else ((jobs[0], output),):
-            job._take_follows = True
-            self._finish(job, each)
+        self._finish_in_order(jobs, given, output)
         return None
 
     async def call_async(self, jobs: list[Job]) -> None:
@@ -86,42 +88,61 @@ class Calls:
         assert task
         if jobs[0].ranks == 1:
             _cancel_with(jobs, task)
+        given = JobList(jobs) if handler.batch else jobs[0]
         try:
             with self._user_code:
-                called = handler.function(jobs.copy() if handler.batch else jobs[0])
+                called = handler.function(given)
                 is_generator = type(called) is AsyncGeneratorType
                 output = await (self._stream_from_async(called, jobs[0]) if is_generator else called)
         except BaseException as error:
             self._blame(jobs, error)
             return
-        # A lone rank copies its outputs before another task can change them. Several wait for each other,
-        # and may each have reached another job's end.
-        for job, each in self._paired(jobs, output) if handler.batch else ((jobs[0], output),):
-            if job.ranks == 1:
-                self._finish(job, each)
+        # Another task could change the outputs, so each is written or copied before the first `await`.
+        # Shards wait for the other ranks, which may have reached another job's end, and so need a thread.
+        copies = []
+        for job, each in _outputs_by_job(jobs, given, output):
+            packed = self._pack(job, each, copy_shards=True)
+            if packed and packed.needs_other_ranks:
+                copies.append((job, packed))
             else:
-                await self._on_thread(self._finish, job, each)
+                self._finish(job, packed)
+        for job, packed in copies:
+            await self._on_thread(self._finish, job, packed)
 
-    def _paired(self, jobs: list[Job], outputs: Any) -> list[tuple[Job, Any]]:
-        for job in jobs:
-            job._batch = len(jobs)
-        if isinstance(outputs, list | tuple) and len(outputs) == len(jobs):
-            return list(zip(jobs, outputs, strict=True))
-        found = (
-            f"a list of {len(outputs)}" if isinstance(outputs, list | tuple) else type(outputs).__qualname__
-        )
-        reason = f"the handler got {len(jobs)} jobs and returned {found}; its list needs one output for each"
-        return [(job, PayloadError(reason)) for job in jobs if not job._ended]
+    async def _finish_once_awaited(
+        self, jobs: list[Job], given: Job | JobList, called: Coroutine[Any, Any, Any]
+    ) -> None:
+        """In the handler's own task, since the loop runs others before it stops."""
+        with self._user_code:
+            output = await called
+        self._finish_in_order(jobs, given, output)
 
-    def _finish(self, job: Job, output: Any) -> None:
-        """A handler may also end its job itself, as it must to ask for a retry."""
+    def _finish_in_order(self, jobs: list[Job], given: Job | JobList, output: Any) -> None:
+        for job, each in _outputs_by_job(jobs, given, output):
+            job._take_follows = True
+            self._finish(job, self._pack(job, each))
+
+    def _pack(self, job: Job, output: Any, copy_shards: bool = False) -> PackedOutput | None:
+        """None if the job is cancelled or has ended. A handler may end it, as it must to ask for a retry."""
         if job._ended:
-            return
+            return None
         if self.handler.batch and isinstance(output, BaseException):
             self._blame([job], output)
+            return None
+        try:
+            packed = job._pack_output(output)
+            if copy_shards and packed and packed.needs_other_ranks:
+                packed.take_snapshot()
+        except BaseException as error:
+            self._blame([job], error)
+            return None
+        return packed
+
+    def _finish(self, job: Job, packed: PackedOutput | None) -> None:
+        if job._ended:
             return
         try:
-            job.finish(output)
+            job._finish_with(packed)
         except Overloaded as error:
             if not job._ended:
                 job.fail(error, retry=True)
@@ -156,22 +177,30 @@ class Calls:
                     del chunk
                     chunk = await anext(generator)
         except StopAsyncIteration:
-            job._only_yielded = job._answers_by_stream
+            pass
         finally:
             await generator.aclose()
         return {}
 
     async def _stream(self, job: Job, chunk: Any) -> None:
         """A reader that is behind holds up this job, and not the loop."""
-        if job.ranks == 1:
-            with suppress(Overloaded):
-                job.stream(chunk, timeout=0)
-                return await asyncio.sleep(0)  # a generator need never await
-        return await self._on_thread(job.stream, chunk)
+        copy = job._stream_or_copy(chunk)
+        if copy is None:
+            await asyncio.sleep(0)  # a generator need never await
+        else:
+            await self._on_thread(job._send_chunk, copy)
 
     async def _on_thread(self, function: Callable[..., None], *arguments: Any) -> None:
         gpu.wait_for_caller()  # that thread has another current stream
         await asyncio.wrap_future(self._threads.submit(function, *arguments))
+
+
+def _outputs_by_job(jobs: list[Job], given: Job | JobList, output: Any) -> list[tuple[Job, Any]]:
+    if not isinstance(given, JobList):
+        return [(given, output)]
+    for job in jobs:
+        job._batch = len(jobs)
+    return paired(jobs, given, output)
 
 
 def explain(error: BaseException, job: Job | None = None) -> None:
@@ -180,7 +209,7 @@ def explain(error: BaseException, job: Job | None = None) -> None:
         error.args = ("a runner has no terminal; to debug, run the handler with disagg_transfer.testing.run",)
     elif type(error) is TypeError and str(error).startswith(("'Job' object is not", "object of type 'Job'")):
         error.args = (f"{error}; a handler gets a list of jobs only if its role sets `batch`",)
-    elif type(error) is AttributeError and type(error.obj) is list and set(map(type, error.obj)) == {Job}:
+    elif type(error) is AttributeError and isinstance(error.obj, list) and set(map(type, error.obj)) == {Job}:
         error.args = (f"{error}; its role sets `batch`, so the handler gets a list of jobs",)
     elif type(error) is KeyError and len(error.args) == 1 and job and "params" in vars(job):
         # `params` is a plain dict, so only the line that raised tells whose key it was.
@@ -212,7 +241,6 @@ def _stream_from(generator: Generator[Any, None, Any], job: Job) -> Any:
                 del chunk  # it may be large, or a view
                 chunk = next(generator)
     except StopIteration as end:
-        job._only_yielded = end.value is None and job._answers_by_stream
         return {} if end.value is None else end.value
     generator.close()
     return {}

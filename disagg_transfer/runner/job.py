@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from disagg_transfer.arguments import checked_timeout
 from disagg_transfer.config.graph import Graph
@@ -29,12 +29,14 @@ from disagg_transfer.runner.inputs import Inputs
 from disagg_transfer.runner.mappings import Leased
 from disagg_transfer.runner.reading import Chunks, Reader
 from disagg_transfer.runner.slot_view import SlotView
-from disagg_transfer.runner.writing import Writer
+from disagg_transfer.runner.writing import PackedChunk, PackedOutput, Writer
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import Failure, Message, Violation, sendable
 
 if TYPE_CHECKING:
     from disagg_transfer.cache.canary import Budget, CacheCanary
+
+T = TypeVar("T")
 
 _NO_INPUTS = Inputs([], Graph([]), ("cpu", 0, 1, None))  # for `__del__`, if mapping them fails
 _DROPPED = Failure("failed", "the runner dropped the job without calling finish or fail", kind="handler")
@@ -59,7 +61,7 @@ class Job:
     """Made by `Runner.take`. Each must be ended once, with `finish` or `fail`."""
 
     _reader: Reader | None = None
-    _has_emitted = _resumed = _only_yielded = False
+    _has_emitted = _resumed = False
     _batch = 0  # how many shared its handler's call
 
     def __init__(self, connection: Connection, offer: local.JobOffer, inputs: list[Leased]) -> None:
@@ -177,7 +179,6 @@ class Job:
         timeout = checked_timeout(timeout)
         if self._may_go_on():
             self._write(self._writer.stream, chunk, timeout)
-        self._has_emitted |= self._answers_by_stream
 
     def chunks(self) -> Chunks:
         """Each chunk of the stream that it reads, once and in order. A cut one raises RequestCancelled."""
@@ -194,7 +195,7 @@ class Job:
 
     def resume(self) -> list[Any]:
         """The values of this role's events that the client already has. This attempt's go on after them."""
-        if self._has_emitted and not self._resumed:
+        if (self._has_emitted or self._answers_by_stream) and not self._resumed:
             raise DisaggError("call `job.resume` before the job's first event")
         if self._may_go_on() and self._earlier_events and self.rank == 0 and not self._resumed:
             self._connection.outlet.send(local.Resume(self._id))
@@ -215,27 +216,46 @@ class Job:
 
     def finish(self, output: Mapping[str, Any] | Route | Spread | None = None) -> None:
         """Hands on the output, which may be overwritten afterwards. Ranks above 0 need pass only Shards."""
-        began, message, slots = perf_counter(), local.Finish(self._id), list[Leased]()
-        if self._connection.caches.canaries and self._may_go_on():
-            self._connection.caches.before_result(self)
-        if self._may_go_on():
-            self._write(self._stage, output, message, slots)
-        if self._cancelled:
-            self._end(local.Fail(self._id, CANCELLED))
-            return
-        message.load_s, message.only_yielded, message.batch = (
-            self._inputs.load_s,
-            self._only_yielded,
-            self._batch,
-        )
-        message.stalled_s = self._writer.stalled_s + (self._reader.stalled_s if self._reader else 0.0)
-        message.compute_s = max(began - self._began - message.load_s, 0.0)
-        message.stage_s = perf_counter() - began
-        self._end(message, can_wait=self._take_follows and not slots)
+        self._finish_with(self._pack_output(output))
 
     def fail(self, error: BaseException | str, retry: bool = False) -> None:
         """Fails the request, or with `retry` has the job run again while attempts are left."""
         self._fail(error, retry=bool(retry))
+
+    def _pack_output(self, output: Any) -> PackedOutput | None:
+        """None if the job is cancelled."""
+        began = perf_counter()
+        if self._connection.caches.canaries and self._may_go_on():
+            self._connection.caches.before_result(self)
+        if not self._may_go_on():
+            return None
+        return self._write(self._writer.pack_output, output, self.part, self._empties, began)
+
+    def _finish_with(self, packed: PackedOutput | None) -> None:
+        slots: list[Leased] = []
+        outputs = self._write(self._writer.stage, packed, self._inline_bytes, slots) if packed else None
+        if packed is None or outputs is None or self._cancelled:
+            self._end(local.Fail(self._id, CANCELLED))
+            return
+        message = local.Finish(self._id)
+        message.outputs = outputs
+        message.portions = packed.portions
+        message.only_yielded = packed.is_empty and self._answers_by_stream
+        message.batch = self._batch
+        message.load_s = self._inputs.load_s
+        message.stalled_s = self._writer.stalled_s + (self._reader.stalled_s if self._reader else 0.0)
+        message.compute_s = max(packed.began - self._began - message.load_s, 0.0)
+        message.stage_s = perf_counter() - packed.began
+        self._end(message, can_wait=self._take_follows and not slots)
+
+    def _stream_or_copy(self, chunk: Any) -> PackedChunk | None:
+        """Never waits. If the chunk would have to, it returns a copy to give to `_send_chunk`."""
+        self._refuse_in_parts("stream")
+        return self._write(self._writer.stream_or_copy, chunk) if self._may_go_on() else None
+
+    def _send_chunk(self, packed: PackedChunk) -> None:
+        if self._may_go_on():
+            self._write(self._writer.send_chunk, packed)
 
     def _fail(self, error: BaseException | str, *, retry: bool = False, in_batch: bool = False) -> None:
         wanted, failure = self._may_go_on(), failure_of(error)
@@ -287,22 +307,16 @@ class Job:
             self._cancelled = True
             return None
 
-    def _stage(self, output: Any, message: local.Finish, slots: list[Leased]) -> None:
-        if output is None and self.rank == 0:
-            raise PayloadError("the output must be a dict, and is None; is a `return` missing?")
-        payloads, message.portions = self._connection.router.split(output, self.part)
-        message.outputs = self._writer.stage(
-            payloads, message.portions, self._empties, self._inline_bytes, slots
-        )
-
-    def _write(self, write: Callable[..., None], *arguments: Any) -> None:
+    def _write(self, write: Callable[..., T], *arguments: Any) -> T | None:
+        """None if the job turns out to be cancelled."""
         try:
             with self._writer.lock:
                 if (caches := self._connection.caches).canaries:
                     self._writer.digests_of = partial(caches.digests_to_send, weakref.ref(self))
-                write(*arguments)
+                return write(*arguments)
         except (RequestCancelled, Unreachable):
             self._cancelled = True
+            return None
         except BaseException as error:
             if self._writer.spoiled:
                 self.fail(error, retry=isinstance(error, Overloaded))

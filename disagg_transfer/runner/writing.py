@@ -1,7 +1,12 @@
-"""Puts what one job hands on where its daemon can send it from: its output, and its stream's chunks."""
+"""Puts what one job hands on where its daemon can send it from: its output, and its stream's chunks.
+
+Each is first packed, which never waits, and then written, which may wait for room or for the other ranks.
+"""
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any, Final
@@ -19,10 +24,27 @@ from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import Connection
 from disagg_transfer.runner.mappings import Leased
 from disagg_transfer.runner.slot_view import SlotView
+from disagg_transfer.runner.snapshots import SnapshotPacker
 from disagg_transfer.wire import local
-from disagg_transfer.wire.common import Failure, Message, Portion, sendable
+from disagg_transfer.wire.common import Failure, Portion, sendable
 
 _decode_pieces = msgspec.msgpack.Decoder(dict[str, bytes]).decode
+
+PackedChunk = SnapshotPacker | bytes  # the last role's is an event
+
+
+@dataclass(slots=True)
+class PackedOutput:
+    packers: dict[str, SnapshotPacker]
+    portions: list[Portion] | None
+    adoptable: list[Leased]
+    needs_other_ranks: bool
+    is_empty: bool
+    began: float
+
+    def take_snapshot(self) -> None:
+        for packer in self.packers.values():
+            packer.take_snapshot()
 
 
 def _ends_request(portions: list[Portion] | None) -> bool:
@@ -46,16 +68,15 @@ class Writer:
         self._connection, self._job = connection, job
         self.lock = threading.Lock()  # the daemon finds a job one slot at a time
 
-    def stage(
-        self,
-        payloads: dict[str, Any],
-        portions: list[Portion] | None,
-        empties: list[tuple[Leased, SlotView]],
-        room: int,
-        slots: list[Leased],
-    ) -> list[local.Output]:
-        """Up to `room` bytes go inline. It adds the slots that it writes to `slots`."""
-        connection, adoptable, ranges = self._connection, [], []
+    def pack_output(
+        self, output: Any, part: int | None, empties: list[tuple[Leased, SlotView]], began: float
+    ) -> PackedOutput:
+        connection = self._connection
+        if output is None and connection.rank == 0:
+            raise PayloadError("the output must be a dict, and is None; is a `return` missing?")
+        payloads, portions = connection.router.split(output, part)
+        adoptable = []
+        ranges = []
         if empties and len(payloads) == 1:  # one payload could spoil another's
             for slot, view in empties:
                 if view.writes_through:
@@ -67,7 +88,7 @@ class Writer:
         ):
             digests_of = partial(_only_checked, digests_of)
         for name in payloads:
-            packers[name] = Packer(
+            packers[name] = SnapshotPacker(
                 payloads[name],
                 empties=ranges,
                 shards_only=connection.rank > 0,
@@ -75,7 +96,15 @@ class Writer:
                 for_pool=True,
                 digests_of=digests_of,
             )
-        if connection.settings.ranks > 1 and any(packer.pieces for packer in packers.values()):
+        needs_other_ranks = connection.settings.ranks > 1 and any(each.pieces for each in packers.values())
+        is_empty = connection.rank == 0 and not any(map(len, payloads.values()))
+        return PackedOutput(packers, portions, adoptable, needs_other_ranks, is_empty, began)
+
+    def stage(self, packed: PackedOutput, room: int, slots: list[Leased]) -> list[local.Output]:
+        """Up to `room` bytes go inline. It adds the slots that it writes to `slots`."""
+        connection = self._connection
+        packers = packed.packers
+        if packed.needs_other_ranks:
             return self._stage_with_other_ranks(packers, self._job, slots)
         checksum, stamp, outputs, large = connection.settings.checksum, self._job, [], []
         for packer in packers.values() if connection.rank == 0 else ():
@@ -86,10 +115,12 @@ class Writer:
                 large.append((stamp, packer, size))
             stamp += 1
         if large:
-            slots += [adoptable[index] for _, packer, _ in large for index in packer.adopted]
+            slots += [packed.adoptable[index] for _, packer, _ in large for index in packer.adopted]
             _, packer, size = large[0]
             in_order = len(packers) == 1 and not packer.adopted and self._moves_in_pieces(size)
-            slots += self._reserve([size for _, _, size in large], in_order=in_order, portions=portions)
+            slots += self._reserve(
+                [size for _, _, size in large], in_order=in_order, portions=packed.portions
+            )
             on_staged = self._tell_staged if in_order else None
             for place, (stamp, packer, _) in enumerate(large):
                 output = staging.slot_output(packer, stamp, checksum, slots, place, on_staged)
@@ -105,62 +136,87 @@ class Writer:
         self._connection.outlet.send(local.Staged(self._job, size))
 
     def stream(self, chunk: Any, timeout_s: float | None) -> None:
-        connection, slots = self._connection, list[Leased]()
-        role, ranks, stamp = (
-            connection.settings.role,
-            connection.settings.ranks,
-            self._job ^ (self.chunks + 1) << 32,
-        )
+        """With a timeout, rank 0's refusal raises on all ranks."""
+        for_all_ranks = timeout_s is not None and self._connection.settings.ranks > 1
+        try:
+            packed = self._pack_chunk(chunk)
+        except PayloadError as error:
+            if for_all_ranks and self._connection.rank == 0:
+                self._refuse_for_all_ranks(error)
+            raise
+        self.send_chunk(packed, timeout_s, for_all_ranks)
+
+    def stream_or_copy(self, chunk: Any) -> PackedChunk | None:
+        """Never waits. If the chunk would have to, it returns a copy to give to `send_chunk`."""
+        packed = self._pack_chunk(chunk)
+        if isinstance(packed, bytes) or not self._needs_other_ranks(packed):
+            with suppress(Overloaded):
+                self.send_chunk(packed, timeout_s=0)
+                return None
+        if not isinstance(packed, bytes):
+            packed.take_snapshot()
+        return packed
+
+    def send_chunk(
+        self, packed: PackedChunk, timeout_s: float | None = None, for_all_ranks: bool = False
+    ) -> None:
+        outlet = self._connection.outlet
+        stamp = self._job ^ (self.chunks + 1) << 32
+        slots: list[Leased] = []
+        if not isinstance(packed, bytes) and self._needs_other_ranks(packed):
+            outputs = self._stage_with_other_ranks(
+                {"chunk": packed}, stamp, slots, chunk="slot", timeout_s=timeout_s
+            )
+            outlet.send(local.Write(self._job, next(iter(outputs), None), slots[0].lease.id))
+        elif self._connection.rank > 0:
+            self._pass_chunk()
+            if for_all_ranks:
+                self._await_rank_0()
+        else:
+            try:
+                outlet.post(self._written(packed, stamp, timeout_s, slots))
+            except (Overloaded, PayloadError) as error:
+                if for_all_ranks:
+                    self._refuse_for_all_ranks(error)
+                raise
+            if for_all_ranks:
+                outlet.post(local.Streamed(self._job))
+            outlet.flush()
+        self.chunks += 1
+
+    def _pack_chunk(self, chunk: Any) -> PackedChunk:
+        connection = self._connection
+        role = connection.settings.role
         if connection.graph.readers[role]:
-            packer = Packer(
+            return SnapshotPacker(
                 chunk,
                 shards_only=connection.rank > 0,
                 root="chunk",
                 for_pool=True,
                 digests_of=self.digests_of,
             )
-            if ranks > 1 and packer.pieces:
-                outputs = self._stage_with_other_ranks(
-                    {"chunk": packer}, stamp, slots, chunk="slot", timeout_s=timeout_s
-                )
-                connection.outlet.send(local.Write(self._job, next(iter(outputs), None), slots[0].lease.id))
-            else:
-                self._send_for_all(
-                    lambda: self._written(packer, stamp, timeout_s, slots),
-                    timeout_s,
-                    [local.Write(self._job)],
-                )
-        elif connection.graph.followers[role]:
+        if connection.graph.followers[role]:
             raise ConfigError(
                 f'no role streams from {connection.role}; set stream_from = "{connection.role}" on the '
                 "follower that is to read its chunks, or call `job.emit` to reach the client"
             )
-        else:
-            self._send_for_all(lambda: self._emitted(chunk, timeout_s), timeout_s, [])
-        self.chunks += 1
-
-    def _send_for_all(
-        self, message: Callable[[], Message], timeout_s: float | None, blank: list[Message]
-    ) -> None:
-        """Rank 0 sends it, and a refusal raises on all ranks. One that sends none sends `blank` instead."""
-        connection, outlet = self._connection, self._connection.outlet
         if connection.rank > 0:
-            for each in blank:
-                outlet.send(each)
-            if timeout_s is not None:
-                self._await_rank_0()
-        elif timeout_s is None or connection.settings.ranks == 1:
-            outlet.send(message())
-        else:
-            try:
-                outlet.post(message())
-            except (Overloaded, PayloadError) as error:
-                for each in blank:
-                    outlet.post(each)
-                name: Final = "overloaded" if isinstance(error, Overloaded) else "payload"
-                outlet.send(local.Streamed(self._job, Failure(name, sendable(str(error)))))
-                raise
-            outlet.send(local.Streamed(self._job))
+            return b""
+        return pack_value(chunk, "the chunk", whole=connection.settings.ranks > 1)
+
+    def _needs_other_ranks(self, packer: Packer) -> bool:
+        return self._connection.settings.ranks > 1 and bool(packer.pieces)
+
+    def _pass_chunk(self) -> None:
+        """The daemon counts each rank's chunks, to know whose Shards belong together."""
+        connection = self._connection
+        if connection.graph.readers[connection.settings.role]:
+            connection.outlet.send(local.Write(self._job))
+
+    def _refuse_for_all_ranks(self, error: Overloaded | PayloadError) -> None:
+        self._pass_chunk()
+        name: Final = "overloaded" if isinstance(error, Overloaded) else "payload"
+        self._connection.outlet.send(local.Streamed(self._job, Failure(name, sendable(str(error)))))
 
     def _await_rank_0(self) -> None:
         connection, outcomes = self._connection, self._connection.flow_of(self._job).outcomes
@@ -169,22 +225,20 @@ class Writer:
             raise refusal.to_error()
 
     def _written(
-        self, packer: Packer, stamp: int, timeout_s: float | None, slots: list[Leased]
-    ) -> local.Write:
+        self, packed: PackedChunk, stamp: int, timeout_s: float | None, slots: list[Leased]
+    ) -> local.Write | local.Emit:
+        if isinstance(packed, bytes):
+            self._take_credit(len(packed), timeout_s)
+            return local.Emit(self._job, packed, streamed=True)
         checksum = self._connection.settings.checksum
-        if (size := packer.lay_out()) <= INLINE_BYTES:
-            output = staging.inline_output(packer, stamp, checksum)
+        if (size := packed.lay_out()) <= INLINE_BYTES:
+            output = staging.inline_output(packed, stamp, checksum)
             self._take_credit(size, timeout_s)
         else:
             slots += self._reserve([size], chunk="slot", timeout_s=timeout_s)
-            output = staging.slot_output(packer, stamp, checksum, slots)
+            output = staging.slot_output(packed, stamp, checksum, slots)
             self.streamed_bytes += size + STREAMED_OVERHEAD_BYTES
         return local.Write(self._job, output)
-
-    def _emitted(self, chunk: Any, timeout_s: float | None) -> local.Emit:
-        value = pack_value(chunk, "the chunk", whole=self._connection.settings.ranks > 1)
-        self._take_credit(len(value), timeout_s)
-        return local.Emit(self._job, value, streamed=True)
 
     def _take_credit(self, size: int, timeout_s: float | None) -> None:
         flow, total = (
@@ -209,7 +263,7 @@ class Writer:
         return [slot] if slot else []
 
     def _stage_with_other_ranks(
-        self, packers: dict[str, Packer], stamp: int, slots: list[Leased], **options: Any
+        self, packers: dict[str, SnapshotPacker], stamp: int, slots: list[Leased], **options: Any
     ) -> list[local.Output]:
         rank, is_chunk = self._connection.rank, "chunk" in options
         own = msgspec.msgpack.encode({name: packer.pieces for name, packer in packers.items()})

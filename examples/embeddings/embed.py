@@ -14,10 +14,11 @@ class Embed:
         self.model = AutoModel.from_pretrained(model)
 
     @torch.inference_mode()
-    def __call__(self, jobs: list[Job]) -> list[dict[str, Any]]:
+    def __call__(self, jobs: list[Job]) -> dict[Job, dict[str, Any]]:
         texts = [job.inputs.get("text") for job in jobs]
         if not all(isinstance(text, str) for text in texts):  # each is then tried alone, so only one fails
             raise InvalidRequest('the input "text" must be a string')
         tokens = self.tokenizer(texts, padding=True, truncation=True, max_length=256, return_tensors="pt")
         states = self.model(**tokens).last_hidden_state * tokens["attention_mask"].unsqueeze(-1)
-        return [{"vector": vector} for vector in torch.nn.functional.normalize(states.sum(1))]
+        vectors = torch.nn.functional.normalize(states.sum(1))
+        return {job: {"vector": vector} for job, vector in zip(jobs, vectors, strict=True)}

@@ -1,6 +1,7 @@
 import pytest
 
 from disagg_transfer import testing
+from disagg_transfer.runner.batches import JobList
 from disagg_transfer.runner.calls import explain
 
 
@@ -9,7 +10,7 @@ from disagg_transfer.runner.calls import explain
     [
         (list, "only if its role sets `batch`"),
         (len, "only if"),
-        (lambda job: [job].inputs, "gets a list of jobs"),
+        (lambda job: JobList([job]).inputs, "gets a list of jobs"),
     ],
 )
 def test_a_handler_that_disagrees_with_batch_is_told_so(mistake, hint):
