@@ -79,11 +79,14 @@ def submit(
 
 
 def _events(request: "Request") -> Iterator["Event"]:
-    try:
-        yield from request.events()
-    except Restarted as restarted:
-        print(f"role {restarted.role} ran again and emitted something else; starting over", file=sys.stderr)
-        yield from request.events(restarts=True)
+    restarts = False
+    while True:
+        try:
+            yield from request.events(restarts=restarts)
+            return
+        except Restarted as restarted:
+            print(f"role {restarted.role} ran again, so its events above are void", file=sys.stderr)
+            restarts = True
 
 
 def _readable(value: Any) -> str:

@@ -36,7 +36,7 @@ class AsyncRequest:
         return self._submission.result()
 
     async def events(self, *, restarts: bool = False) -> AsyncIterator[Event]:
-        """What the handlers emit, each once, until the request is over. `result` tells how it ended.
+        """What the handlers emit, each once. Then it raises the request's error, unless you cancelled it.
 
         It raises Restarted if a role runs again and emits something else. `restarts` gives every attempt's.
         """
@@ -131,7 +131,8 @@ class AsyncClient:
 
     async def cancel(self, request_id: str) -> bool:
         """Cancels any client's request. False if none with that id is active."""
-        return bool(await self._ask(wire.Cancel, checked_id(request_id, "request_id")))
+        checked = checked_id(request_id, "request_id")
+        return await self._open_session().cancel(self._caller, checked)
 
     @overload
     async def status(self) -> dict[str, Any]: ...

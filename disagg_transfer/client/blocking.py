@@ -29,7 +29,7 @@ class Request:
         return submission.result()
 
     def events(self, *, restarts: bool = False) -> Iterator[Event]:
-        """What the handlers emit, each once, until the request is over. `result` tells how it ended.
+        """What the handlers emit, each once. Then it raises the request's error, unless you cancelled it.
 
         It raises Restarted if a role runs again and emits something else. `restarts` gives every attempt's.
         """

@@ -33,6 +33,7 @@ class _Read:
     shown_attempt: int
     attempt: int  # the latest that has emitted all of it
     hashes: EventHashes = field(default_factory=EventHashes)
+    is_discarded: bool = False  # Restarted has told the caller to discard it
 
 
 @dataclass(slots=True)
@@ -112,7 +113,13 @@ class Events:
             self._unread.extendleft(reversed(replay.events))
             self._unread_bytes += replay.size_bytes
             del self._replays[role]
-        return self._pop() if self._unread else None
+        if self._unread:
+            return self._pop()
+        # No event can tell of an attempt that emitted none.
+        for role in self._outdated_roles():
+            if not self._read[role].is_discarded:
+                self._raise_restarted(role)
+        return None
 
     def _take_new(self) -> wire.Event | None:
         if self._restarted_role:
@@ -128,11 +135,15 @@ class Events:
                 self._compare(self._pop(), read)
             else:
                 return self._pop()
-        if self._succeeded and not self._lost:
-            for role, read in self._read.items():
-                if read.attempt < self._alive[role]:
-                    self._raise_restarted(role)
+        for role in self._outdated_roles():
+            self._raise_restarted(role)
         return None
+
+    def _outdated_roles(self) -> list[str]:
+        """Once the result is there: those of which the caller has last read an attempt that was replaced."""
+        if not self._succeeded or self._lost:
+            return []
+        return [role for role, read in self._read.items() if read.attempt < self._alive[role]]
 
     def _compare(self, event: wire.Event, read: _Read) -> None:
         replay = self._replays.setdefault(event.role, _Replay(event.attempt))
@@ -164,6 +175,7 @@ class Events:
 
     def _raise_restarted(self, role: str) -> NoReturn:
         self._restarted_role = role
+        self._read[role].is_discarded = True
         raise Restarted(
             f"role {role} ran again, and its events differ from those that were read. Discard them: "
             "`events(restarts=True)` goes on from the new attempt's first, and `result()` is not affected",

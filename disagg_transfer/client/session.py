@@ -76,9 +76,18 @@ class Session:
             self._connection.send(read)
 
     def withdraw(self, submission: Submission) -> bool:
-        was_open = not submission.over
+        if submission.over:
+            return False
+        submission.is_unwanted = True
         self._give_up(submission, RequestCancelled(f"request {submission.request_id!r} was cancelled"))
-        return was_open
+        return True
+
+    async def cancel(self, caller: Caller, request_id: str) -> bool:
+        """Any client's request. If it is the caller's own, its events then end without an error."""
+        for submission in self._submissions.values():
+            if submission.caller is caller and submission.request_id == request_id:
+                submission.is_unwanted = True
+        return bool(await self.ask(caller, wire.Cancel, request_id))
 
     async def ask(self, caller: Caller, kind: Callable[[int, *Fields], wire.Call], *fields: *Fields) -> Any:
         number = next(self._call_numbers)

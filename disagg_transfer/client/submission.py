@@ -13,7 +13,7 @@ from disagg_transfer.arguments import checked_count, checked_id, checked_priorit
 from disagg_transfer.canary.checksums import checksums_of, inline_checksum, is_sampled
 from disagg_transfer.canary.seal import check_whole, signed
 from disagg_transfer.client.events import Events
-from disagg_transfer.errors import DisaggError, PayloadError
+from disagg_transfer.errors import DisaggError, PayloadError, RequestCancelled
 from disagg_transfer.limits import BACKLOG_BYTES, INLINE_BYTES
 from disagg_transfer.payload.format import Buffer
 from disagg_transfer.payload.packer import Packer
@@ -76,6 +76,7 @@ class Submission:
         self.rejections = 0
         self.download: Download[Any] | None = None
         self.accepted = self.over = False
+        self.is_unwanted = False  # its own caller has asked to cancel it
         self._outcome: Buffer | DisaggError | None = None
         self._result: dict[str, Any] | None = None
         self.events = Events()
@@ -151,13 +152,15 @@ class Submission:
             self._result_waiters -= 1
 
     async def next_event(self, restarts: bool) -> wire.Event | None:
-        """None once the request is over and every event has been read."""
+        """After the last event it raises the request's error, or returns None if nothing is amiss."""
         try:
             while (event := self.events.take(restarts)) is None and not self.over:
                 await self._change()
         except DisaggError as error:
             error.name_request(self.request_id)
             raise
+        if event is None and not (self.is_unwanted and isinstance(self._outcome, RequestCancelled)):
+            self._raise_if_failed()
         self._read_at = time.monotonic()
         return event
 
@@ -179,12 +182,15 @@ class Submission:
 
     def result(self) -> dict[str, Any]:
         """Call once it is over, from any thread."""
-        if isinstance(self._outcome, DisaggError):
-            self._outcome.name_request(self.request_id)
-            raise self._outcome.with_traceback(None)
+        self._raise_if_failed()
         if self._result is None:
             self._result = dict(Values([self._outcome], limited=True))
         return self._result
+
+    def _raise_if_failed(self) -> None:
+        if isinstance(self._outcome, DisaggError):
+            self._outcome.name_request(self.request_id)
+            raise self._outcome.with_traceback(None)
 
     def _sealed(self, welcome: wire.Welcome) -> Parcel:
         size, seal = len(self.data), None

@@ -15,7 +15,6 @@ def record(request: Request, path: Path) -> float:
     """Writes each piece of audio as it arrives. Returns when the first did."""
     events = request.events()
     if (first := next(events, None)) is None:
-        request.result()  # which raises if the request failed
         sys.exit("The model had nothing to say.")
     first_at = time.perf_counter()
     with path.open("wb", buffering=0) as file, wave.open(file, "wb") as audio:

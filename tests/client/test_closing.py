@@ -30,7 +30,7 @@ def test_closing_from_another_thread_cancels_the_requests_and_wakes_every_waiter
     assert isinstance(result.exception(), RequestCancelled)
     assert isinstance(run.exception(), RequestCancelled)
     assert isinstance(flush.exception(), Unreachable)
-    assert events.result() == []
+    assert isinstance(events.exception(), RequestCancelled)
     pipeline.wait_for_request(request.request_id, "cancelled")
     pipeline.wait_for_request(request_id, "cancelled")
 

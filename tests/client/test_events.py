@@ -5,7 +5,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from disagg_transfer import Event, Overloaded, RequestCancelled, RequestFailed, Restarted
+from disagg_transfer import Event, Overloaded, RequestCancelled, RequestFailed, RequestTimedOut, Restarted
 from disagg_transfer.limits import BACKLOG_BYTES, MIB, SMALL_VALUE_BYTES
 from tests.support.cluster import COMMAND, ROOT
 
@@ -29,18 +29,40 @@ def test_an_event_arrives_while_its_handler_still_runs(client, gate):
     assert [event.value for event in request.events()] == ["end"]
 
 
-def test_the_events_before_a_failure_are_delivered(client):
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_failure_is_raised_after_the_last_event(client, restarts):
     request = client.submit({}, params={"last": [("emit", 1, 2), ("fail", "broken")]})
-    assert [event.value for event in request.events()] == [1, 2]
     with pytest.raises(RequestFailed):
         request.result()
+    assert not request.cancel()  # too late to count
+    events = request.events(restarts=restarts)
+    assert [event.value for event in islice(events, 2)] == [1, 2]
+    with pytest.raises(RequestFailed, match="broken") as raised:
+        next(events)
+    assert raised.value.request_id == request.request_id
 
 
-def test_events_end_when_the_request_is_cancelled(pipeline, client):
+def test_events_raise_when_the_deadline_passes(client):
+    request = client.submit({}, params={"last": [("emit", 1), ("hold",)]}, timeout=0.1)
+    with pytest.raises(RequestTimedOut):
+        list(request.events())
+
+
+def test_events_raise_when_another_caller_cancels(pipeline, client):
     request = client.submit({}, params={"last": [("emit", 1), ("hold",)]})
     events = request.events()
     next(events)
     pipeline.client.cancel(request.request_id)
+    with pytest.raises(RequestCancelled):
+        next(events)
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_events_just_end_when_their_own_caller_cancels(client, by_id):
+    request = client.submit({}, params={"last": [("emit", 1), ("hold",)]})
+    events = request.events()
+    next(events)
+    assert client.cancel(request.request_id) if by_id else request.cancel()
     assert list(events) == []
     with pytest.raises(RequestCancelled):
         request.result()
@@ -75,6 +97,13 @@ def test_an_attempt_that_emits_nothing_differs(pipeline, gate):
         next(request.events())
 
 
+def test_with_restarts_an_attempt_that_emits_nothing_raises_once(client, gate):
+    request = read_two_and_lose_the_runner(client, gate, again=[])
+    with pytest.raises(Restarted, match="role last ran again"):
+        list(request.events(restarts=True))
+    assert list(request.events(restarts=True)) == []
+
+
 def test_with_restarts_every_attempt_s_events_come(pipeline):
     request = pipeline.client.submit(
         {}, params={"first": [("emit", "a")], "last": [("emit", "b"), ("crash", 1)]}
@@ -101,11 +130,26 @@ def test_submit_prints_no_repeats_and_starts_over_if_it_must(pipeline, gate, aga
     assert (last["result"], process.returncode) == ({}, 0)
 
 
+def test_submit_prints_the_result_after_several_restarts(pipeline, gate):
+    held = [("emit", "x"), ("hold", str(gate)), ("crash", 1)]
+    params = json.dumps(
+        {"last": [("by_attempt", held, [("emit", "y"), ("hold", f"{gate}2"), ("crash", 2)], [])]}
+    )
+    command = [*COMMAND, "submit", "--address", pipeline.address, "--params", params, "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, cwd=ROOT, **pipes) as process:
+        for each in (gate, gate.with_name("gate2")):
+            assert "event" in process.stdout.readline()
+            each.touch()
+        assert json.loads(process.stdout.read())["result"] == {}
+        assert process.stderr.read().count("role last ran again") == 2
+
+
 def test_max_attempts_on_a_request_overrides_the_file_s(pipeline):
     request = pipeline.client.submit({}, params={"last": [("emit", "b"), ("crash", 1)]}, max_attempts=1)
-    assert list(request.events()) == [Event("last", 1, "b")]
+    assert next(request.events()) == Event("last", 1, "b")
     with pytest.raises(RequestFailed) as raised:
-        request.result()
+        next(request.events())
     assert (raised.value.kind, raised.value.worker) == ("worker_lost", "last-0")
     pipeline.wait_for_state("last-0", "ready")
 

@@ -92,6 +92,42 @@ def test_an_attempt_that_ends_with_fewer_events_differs(ending):
     assert raised.value.role == "a"
 
 
+def having_read_all(*roles):
+    reader = Reader()
+    for role in roles:
+        reader.emit(role, 1, "old")
+    assert len(reader.read(restarts=True)) == len(roles)
+    return reader
+
+
+@pytest.mark.parametrize(
+    ("ending", "void"),
+    [
+        pytest.param(lambda reader: reader.on_result({"b": 2}), "b", id="it emits none or is skipped"),
+        pytest.param(lambda reader: reader.emit("a", 2, 0).on_result({"a": 2}), "b", id="a later role"),
+        pytest.param(lambda reader: reader.emit("b", 2, 0).on_result({"a": 2, "b": 2}), "a", id="an earlier"),
+        pytest.param(lambda reader: (reader.on_sent(WELCOME), reader.on_result({})), "ab", id="resent"),
+        pytest.param(lambda reader: reader.emit("b", 2, 0).on_result({"b": 2}), "", id="replaced"),
+    ],
+)
+def test_with_restarts_each_role_whose_events_nothing_replaced_is_named_once(ending, void):
+    reader = having_read_all("a", "b")
+    ending(reader)
+    for role in void:
+        with pytest.raises(Restarted) as raised:
+            reader.read(restarts=True)
+        assert raised.value.role == role
+    reader.read(restarts=True)
+
+
+def test_a_reader_that_was_told_of_a_restart_is_not_told_again_when_it_turns_to_restarts():
+    reader = having_read("b", 0)
+    reader.on_result({"b": 2})
+    with pytest.raises(Restarted):
+        reader.read()
+    assert reader.read(restarts=True) == []
+
+
 def test_equal_values_are_repeats_whatever_the_order_of_their_keys():
     items = [("x", np.arange(3)), (7, {"p": float("nan"), "q": 1 << 20000}), ("long", "y" * 2000)]
     reader = having_read("b", dict(items))
