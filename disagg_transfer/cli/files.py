@@ -5,12 +5,13 @@ import math
 import re
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from disagg_transfer.errors import ConfigError
+from disagg_transfer.errors import ConfigError, PayloadError
 from disagg_transfer.payload.dtypes import is_tensor
 
 _SHOWN_ELEMENTS = 16
@@ -25,13 +26,22 @@ def read_object(text: str, what: str) -> dict[str, Any]:
             source = sys.stdin.buffer.read()
         elif text.startswith("@"):
             source = Path(text[1:]).expanduser().read_bytes()
-        found = json.loads(source)
+        found = json.loads(source, object_pairs_hook=partial(_without_repeats, what))
     except OSError as error:
         raise ConfigError(f"{what}: {text[1:]} cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{what}: expected JSON, @FILE or -, and this is not valid JSON: {error}") from None
     if not isinstance(found, dict):
         raise ConfigError(f'{what}: expected a JSON object, such as {{"prompt": "a cat"}}')
+    return found
+
+
+def _without_repeats(what: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise ConfigError(f"{what}: an object has the key {key!r} twice")
+        found[key] = value
     return found
 
 
@@ -75,6 +85,9 @@ class Presenter:
 
     def present(self, value: Any, *path: object) -> Any:
         if isinstance(value, Mapping):
+            for key in value:
+                if isinstance(key, int) and str(key) in value:
+                    raise PayloadError(f"a dict has the keys {key} and '{key}', which are one key in JSON")
             return {key: self.present(item, *path, key) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.present(item, *path, index) for index, item in enumerate(value)]

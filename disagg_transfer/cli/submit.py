@@ -65,7 +65,8 @@ def submit(
     )
     if not as_json:
         print(f"request {printable(request.request_id)}", file=sys.stderr)
-    for number, event in enumerate(_events(request)):
+    void_roles: set[str] = set()
+    for number, event in enumerate(_events(request, void_roles)):
         value = presenter.present(event.value, "event", number)
         if as_json:
             print_json({"event": {"role": event.role, "attempt": event.attempt, "value": value}})
@@ -73,19 +74,24 @@ def submit(
             print(f"{event.role} (attempt {event.attempt}): {_readable(value)}", file=sys.stderr)
     result = presenter.present(request.result())
     if as_json:
-        print_json({"request_id": request.request_id, "result": result})
+        void = {"void_events": sorted(void_roles)} if void_roles else {}
+        print_json({"request_id": request.request_id, "result": result} | void)
     else:
         print(_readable(result))
 
 
-def _events(request: "Request") -> Iterator["Event"]:
+def _events(request: "Request", void_roles: set[str]) -> Iterator["Event"]:
+    """Leaves in `void_roles` those that ran again and have emitted nothing since."""
     restarts = False
     while True:
         try:
-            yield from request.events(restarts=restarts)
+            for event in request.events(restarts=restarts):
+                void_roles.discard(event.role)
+                yield event
             return
         except Restarted as restarted:
             print(f"role {restarted.role} ran again, so its events above are void", file=sys.stderr)
+            void_roles.add(restarted.role)
             restarts = True
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from disagg_transfer import ConfigError
-from disagg_transfer.cli.files import Presenter, read_file
+from disagg_transfer.cli.files import Presenter, read_file, read_object
+from disagg_transfer.errors import PayloadError
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int64", "bool"])
@@ -30,3 +31,10 @@ def test_what_safetensors_cannot_hold_or_read_is_named(tmp_path):
     (tmp_path / "bad.safetensors").write_text("not a header")
     with pytest.raises(ConfigError, match=r"bad\.safetensors: cannot be read"):
         read_file(f"x={tmp_path}/bad.safetensors")
+
+
+def test_a_key_that_json_would_lose_is_refused():
+    with pytest.raises(ConfigError, match="the key 'steps' twice"):
+        read_object('{"a": {"steps": 1, "steps": 2}}', "the inputs")
+    with pytest.raises(PayloadError, match="the keys 1 and '1'"):
+        Presenter(None).present({"a": {1: "x", "1": "y"}})

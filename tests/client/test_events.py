@@ -128,6 +128,7 @@ def test_submit_prints_no_repeats_and_starts_over_if_it_must(pipeline, gate, aga
         *events, last = map(json.loads, [*lines, *process.stdout])
     assert [line["event"]["value"] for line in events] == printed
     assert (last["result"], process.returncode) == ({}, 0)
+    assert "void_events" not in last
 
 
 def test_submit_prints_the_result_after_several_restarts(pipeline, gate):
@@ -141,7 +142,8 @@ def test_submit_prints_the_result_after_several_restarts(pipeline, gate):
         for each in (gate, gate.with_name("gate2")):
             assert "event" in process.stdout.readline()
             each.touch()
-        assert json.loads(process.stdout.read())["result"] == {}
+        last = json.loads(process.stdout.read())
+        assert (last["result"], last["void_events"]) == ({}, ["last"])
         assert process.stderr.read().count("role last ran again") == 2
 
 
