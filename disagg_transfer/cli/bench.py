@@ -38,7 +38,7 @@ def bench(
         if not (config or address):
             results = bench_built_in(transfer, patience_s, workload, progress)
         elif transfer == {"transport": "auto", "same_host": False}:
-            client = AsyncClient(*find_controller(config, address, key_file), connect_timeout=patience_s)
+            client = AsyncClient(**find_controller(config, address, key_file), connect_timeout=patience_s)
             results = bench_running(client, workload, progress)
         else:
             raise ConfigError(

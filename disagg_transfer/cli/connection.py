@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from disagg_transfer.cli import options
 from disagg_transfer.cli.terminal import print_json
@@ -16,17 +16,33 @@ from disagg_transfer.errors import DisaggError, RequestFailed
 Command = Callable[..., None]
 
 
+class Controller(TypedDict):
+    """A client's arguments."""
+
+    address: str
+    key_file: Path | None
+    pipeline: str | None
+    insecure: bool
+
+
 def find_controller(
     config: Path | None, address: str | None, key_file: Path | None, *, as_service: bool = False
-) -> tuple[str, Path | None]:
+) -> Controller:
     """Flags win over the file. Of its two keys, the client's comes first unless `as_service`."""
     if config is None:
-        return address or ControllerConfig.address, key_file
+        return Controller(
+            address=address or ControllerConfig.address, key_file=key_file, pipeline=None, insecure=False
+        )
     settings = load_config(config)
     names = [settings.security.client_key_file, settings.security.key_file]
     named = [path for name in (names[::-1] if as_service else names) if (path := settings.beside(name))]
     present = [path for path in named if os.path.exists(path)]  # Path.exists raises in a closed folder
-    return address or settings.controller.address, key_file or next(iter(present + named), None)
+    return Controller(
+        address=address or settings.controller.address,
+        key_file=key_file or next(iter(present + named), None),
+        pipeline=settings.name,
+        insecure=settings.security.insecure,
+    )
 
 
 @contextmanager
@@ -58,9 +74,9 @@ def with_client(command: Command, *, as_service: bool = False) -> Command:
         from disagg_transfer.client.blocking import Client
 
         with errors_as_json(as_json):
-            address, key_file = find_controller(config, address, key_file, as_service=as_service)
+            controller = find_controller(config, address, key_file, as_service=as_service)
             patience_s = options.duration("connect-timeout", connect_timeout)
-            with Client(address, key_file, connect_timeout=patience_s) as client:
+            with Client(**controller, connect_timeout=patience_s) as client:
                 command(client, as_json, **own_flags)
 
     # typer reads the flags from a function's signature and annotations.

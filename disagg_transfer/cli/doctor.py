@@ -1,6 +1,7 @@
 """`doctor`: its flags and its reports."""
 
 from dataclasses import asdict, astuple
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -38,6 +39,7 @@ def doctor(
     as_json: options.Json = False,
 ) -> None:
     """Check this host, and with -c or --address the links between a running pipeline's workers."""
+    from disagg_transfer.client.asynchronous import AsyncClient
     from disagg_transfer.diagnostics.canary_trials import run_trials
     from disagg_transfer.diagnostics.doctor import host_findings, pipeline_findings
 
@@ -53,10 +55,11 @@ def doctor(
         patience_s = options.duration("connect-timeout", connect_timeout)
         skipped: str | None = "name a running pipeline with -c or --address"
         if config or address:
-            controller, key_file = find_controller(config, address, key_file, as_service=True)
-            links = pipeline_findings(controller, key_file, patience_s, must_run=bool(address))
+            controller = find_controller(config, address, key_file, as_service=True)
+            new_client = partial(AsyncClient, **controller, connect_timeout=patience_s)
+            links = pipeline_findings(new_client, controller["address"], patience_s, must_run=bool(address))
             findings += links
-            skipped = None if links else f"no controller is running at {controller}"
+            skipped = None if links else f"no controller is running at {controller['address']}"
     _report(findings, skipped, as_json)
 
 

@@ -36,4 +36,4 @@ def http(
         require_http_extra()
         from disagg_transfer.http.server import serve
 
-        uvloop.run(serve(settings, host, port, find_controller(config, None, None)[1]))
+        uvloop.run(serve(settings, host, port, find_controller(config, None, None)["key_file"]))

@@ -73,8 +73,10 @@ class AsyncClient:
         key_file: str | os.PathLike[str] | None = None,
         *,
         connect_timeout: float | None = 10.0,
+        pipeline: str | None = None,
+        insecure: bool = False,
     ) -> None:
-        self._target = Target.of(address, key_file)
+        self._target = Target.of(address, key_file, pipeline, insecure)
         patience_s = checked_timeout(connect_timeout, "connect_timeout")
         self._caller = Caller(math.inf if patience_s is None else patience_s, tracing_if_wanted())
         self._session: Session | None = None

@@ -51,8 +51,12 @@ class Client:
         key_file: str | os.PathLike[str] | None = None,
         *,
         connect_timeout: float | None = 10.0,
+        pipeline: str | None = None,
+        insecure: bool = False,
     ) -> None:
-        self._client = AsyncClient(address, key_file, connect_timeout=connect_timeout)
+        self._client = AsyncClient(
+            address, key_file, connect_timeout=connect_timeout, pipeline=pipeline, insecure=insecure
+        )
         self._caller = self._client._caller
         weakref.finalize(self, loop_thread.call, self._client._close, wait=False)
 

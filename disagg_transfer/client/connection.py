@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import zmq
 
+from disagg_transfer.arguments import checked_id
 from disagg_transfer.client.descriptors import out_of_descriptors, require_descriptors
 from disagg_transfer.client.process import process
 from disagg_transfer.config import values
@@ -21,7 +22,7 @@ _SILENCE_S = 10.0  # the controller pings four times a second
 _REDIAL_AFTER_S = 0.1
 _LINGER_MS = 500
 _HANDSHAKES = 2  # after one, the controller may have just started or died
-_DESCRIPTORS = 4  # the connection, ZMQ's socket, and the two ends of its monitor
+_DESCRIPTORS = 5  # the connection, ZMQ's socket, its monitor's two ends, and one to ask who listens
 _FORK_REDIALS = 3  # a program that forks all the time must still get through
 
 
@@ -29,14 +30,21 @@ _FORK_REDIALS = 3  # a program that forks all the time must still get through
 class Target:
     address: str
     keys: Keys | None
+    pipeline: str | None  # the name that the controller must have
+    insecure: bool
 
     @classmethod
-    def of(cls, address: str, key_file: str | os.PathLike[str] | None) -> "Target":
+    def of(
+        cls, address: str, key_file: str | os.PathLike[str] | None, pipeline: str | None, insecure: bool
+    ) -> "Target":
+        if not isinstance(insecure, bool):  # the text "false" must not switch a check off
+            raise TypeError(f"insecure must be True or False, not {insecure!r}")
+        name = None if pipeline is None else checked_id(pipeline, "pipeline")
         try:
             checked = values.address(address)
         except ValueError as error:
             raise ConfigError(f"{address!r}: {error}") from None
-        return cls(checked, None if key_file is None else load_keys(key_file))
+        return cls(checked, None if key_file is None else load_keys(key_file), name, insecure)
 
 
 class ControllerConnection:
@@ -93,6 +101,7 @@ class ControllerConnection:
                 self._target.address,
                 _FROM_CONTROLLER,
                 keys=self._target.keys,
+                trust_other_users=self._target.insecure,
                 on_messages=self._on_messages,
                 on_lost=self._on_lost,
                 knock=self._knocking,
@@ -115,6 +124,11 @@ class ControllerConnection:
         self.silent_s = 0.0
         for message in messages:
             if isinstance(message, Welcome):
+                if self._target.pipeline not in (None, message.pipeline):
+                    self._on_lost(None)
+                    names = f"{message.pipeline!r}, not {self._target.pipeline!r}"
+                    self._on_refusal(f"the controller at {self._target.address} serves the pipeline {names}")
+                    return
                 if self._fork_marks != process.fork_marks and self._fork_redials < _FORK_REDIALS:
                     # The child could not know this connection's descriptor, so it still holds it open.
                     self._fork_redials += 1
@@ -130,7 +144,7 @@ class ControllerConnection:
             elif isinstance(message, Refused | Stranger):
                 self._on_lost(None)
                 if isinstance(message, Refused):
-                    self._on_refusal(message.reason)
+                    self._on_not_let_in(message.reason)
                 return
             else:
                 self._on_message(message)
@@ -152,5 +166,12 @@ class ControllerConnection:
                 return
             # A controller hangs up on another `keygen`'s key, but so does a proxy that has no controller.
             self._knocking = handshake_failure == HUNG_UP
-            if self._refused_handshakes >= _HANDSHAKES:
-                self._on_refusal((OTHER_KEYS if self._knocking else handshake_failure) + hint)
+            if self._refused_handshakes < _HANDSHAKES:
+                return
+            if self._dialer.has_met_stranger:
+                self._on_refusal(f"nothing was sent to {self._target.address}: {handshake_failure}")
+            else:
+                self._on_not_let_in((OTHER_KEYS if self._knocking else handshake_failure) + hint)
+
+    def _on_not_let_in(self, reason: str) -> None:
+        self._on_refusal(f"the controller at {self._target.address} did not let this client in: {reason}")

@@ -36,6 +36,7 @@ class _Call:
     message: wire.Call
     reply: asyncio.Future[Any]
     unheard_s: float = 0.0
+    pipeline: str | None = None  # set when it is first sent
 
 
 class Session:
@@ -92,7 +93,7 @@ class Session:
     async def ask(self, caller: Caller, kind: Callable[[int, *Fields], wire.Call], *fields: *Fields) -> Any:
         number = next(self._call_numbers)
         call = self._calls[number] = _Call(caller, kind(number, *fields), self._loop.create_future())
-        self._connection.send(call.message)
+        self._send_call(call)
         try:
             return await call.reply
         finally:
@@ -114,20 +115,30 @@ class Session:
         if welcome := self._connection.welcome:
             self._connection.send(submission.message(welcome))
 
+    def _send_call(self, call: _Call) -> None:
+        if welcome := self._connection.welcome:
+            call.pipeline = welcome.pipeline
+            self._connection.send(call.message)
+
     def _on_welcome(self, welcome: wire.Welcome) -> None:
         self._downloads = Downloads(self._connection.send)
+        now = f"{self.target.address} now serves {welcome.pipeline!r}"
         for submission in list(self._submissions.values()):
             if submission.pipeline in (None, welcome.pipeline):
                 self._send(submission)
             else:
-                now = f"{self.target.address} now serves {welcome.pipeline!r}"
                 error = Unreachable(f"{now}, and this request is for the pipeline {submission.pipeline!r}")
                 self._settle(submission, error)
         for call in self._calls.values():
-            self._connection.send(call.message)
+            if call.reply.done():
+                continue
+            if call.pipeline in (None, welcome.pipeline):
+                self._send_call(call)
+            else:
+                error = Unreachable(f"{now}, and this call is for the pipeline {call.pipeline!r}")
+                call.reply.set_exception(error)
 
-    def _on_refusal(self, reason: str) -> None:
-        message = f"the controller at {self.target.address} did not let this client in: {reason}"
+    def _on_refusal(self, message: str) -> None:
         self._fail(self.callers, Unreachable, message)
 
     def _on_message(self, message: Message) -> None:

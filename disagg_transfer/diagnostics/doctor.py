@@ -4,8 +4,7 @@ import asyncio
 import itertools
 import socket
 import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import uvloop
@@ -60,11 +59,11 @@ def _locked_bytes(config: Config, role: RoleConfig) -> int:
 
 
 def pipeline_findings(
-    address: str, key_file: Path | None, patience_s: float, *, must_run: bool
+    new_client: Callable[[], AsyncClient], address: str, patience_s: float, *, must_run: bool
 ) -> list[Finding]:
     """Empty if no controller runs there, unless one must."""
     try:
-        return uvloop.run(_check_pipeline(AsyncClient(address, key_file, connect_timeout=patience_s)))
+        return uvloop.run(_check_pipeline(new_client()))
     except (Unreachable, ConfigError) as error:
         # A host is checked before its pipeline first starts, so silence alone is no failure.
         if isinstance(error, Unreachable) and not must_run and not _is_listening(address, patience_s):

@@ -4,6 +4,7 @@ A load ends well when its job has finished, and badly when its request is over b
 """
 
 import asyncio
+import os
 import threading
 import uuid
 from concurrent.futures import Future
@@ -25,6 +26,8 @@ from disagg_transfer.vllm.connector import POLL_EVERY_S, RETRY_EVERY_S, Connecto
 class DecodeSettings(Settings, kw_only=True):
     address: str = "tcp://127.0.0.1:5570"
     key_file: str | None = None
+    pipeline: str | None = msgspec.field(default_factory=lambda: os.environ.get("DISAGG_PIPELINE") or None)
+    insecure: bool = False
     min_tokens: Annotated[int, msgspec.Meta(ge=1)] = 32
     timeout: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 30.0
 
@@ -59,7 +62,13 @@ class DecodeConnector(Connector):
         self._landings: dict[str, _Landing] = {}
         self._problem: str | None = "not asked yet"
         if role == KVConnectorRole.SCHEDULER:
-            self._client = AsyncClient(self._settings.address, self._settings.key_file, connect_timeout=2)
+            self._client = AsyncClient(
+                self._settings.address,
+                self._settings.key_file,
+                connect_timeout=2,
+                pipeline=self._settings.pipeline,
+                insecure=self._settings.insecure,
+            )
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=self._loop.run_until_complete, args=[self._watch()], daemon=True).start()
 

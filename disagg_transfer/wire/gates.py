@@ -18,7 +18,7 @@ from zmq.utils.monitor import parse_monitor_message
 from disagg_transfer.wire.connections import Connection
 from disagg_transfer.wire.keys import Keys
 from disagg_transfer.wire.monitors import open_monitor
-from disagg_transfer.wire.owners import owner_of_far_end
+from disagg_transfer.wire.owners import owner_of_far_end, trusted_users
 
 OTHER_USERS_REFUSAL = (
     "a pipeline without keys admits only the user that runs it, and root. To let others in, run "
@@ -151,7 +151,7 @@ class OwnerGate(Gate):
 
     def __init__(self, listening: zmq.Socket[bytes]) -> None:
         super().__init__(listening)
-        self._users = {0, os.geteuid()}
+        self._users = trusted_users()
         self._strangers: set[int] = set()
         self._peers: dict[str, Peer] = {}  # a cache, by user id
 

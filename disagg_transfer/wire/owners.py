@@ -2,9 +2,12 @@
 
 import contextlib
 import ipaddress
+import os
 import socket
 import struct
 from typing import NamedTuple
+
+from disagg_transfer import libc
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _LOOPBACK_INTERFACE = 1  # in every network namespace
@@ -23,6 +26,41 @@ class _Entry(NamedTuple):
     state: int
     user: int
     inode: int
+
+
+def trusted_users() -> set[int]:
+    """Whom either end of a connection without keys trusts."""
+    return {0, os.geteuid()}
+
+
+def objection_to_listener(descriptor: int) -> str | None:
+    """Why a connection that we made must not be used. Ask only once the listener has accepted it.
+
+    No kernel here knows the users of another host, and a pipeline listens there only if it is `insecure`.
+    """
+    if _leads_to_another_host(descriptor):
+        return None
+    owner = owner_of_far_end(descriptor)
+    if owner in trusted_users():
+        return None
+    user = "a user that cannot be identified" if owner is None else f"user {owner}"
+    return (
+        f"the process that listens there belongs to {user}, and without keys only your own and root's are "
+        "trusted. If it is the right one, run `disagg-transfer keygen` and set `key_file` under [security], "
+        "or set `insecure = true` there, or pass `insecure=True` to a client"
+    )
+
+
+def _leads_to_another_host(descriptor: int) -> bool:
+    try:
+        near, far = _ends(descriptor)
+    except OSError:
+        return False
+    if far.address == near.address or ipaddress.ip_address(far.address).is_loopback:
+        return False
+    with contextlib.suppress(OSError):  # a sandbox may hide the interfaces
+        return all(_end(address, 0).address != far.address for address, _ in libc.interface_addresses())
+    return True
 
 
 def owner_of_far_end(descriptor: int) -> int | None:

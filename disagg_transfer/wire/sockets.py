@@ -35,6 +35,7 @@ from disagg_transfer.wire.gates import Gate, KeyGate, OwnerGate
 from disagg_transfer.wire.gates import Peer as Peer
 from disagg_transfer.wire.keys import Keys, split_address
 from disagg_transfer.wire.monitors import open_monitor
+from disagg_transfer.wire.owners import objection_to_listener
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ _BATCH_BYTES = MIB
 _FRAMES_PER_TURN = 64
 _CHECK_EVERY_S = 0.25
 _KEEPALIVE_AFTER_S = 5
-_LOOK_UP_AGAIN_S = 0.1
+_DIAL_AGAIN_S = 0.1
 _NEVER_MS = 1 << 30
 
 # pyzmq's wrappers and enums cost more than the calls themselves.
@@ -267,6 +268,9 @@ _HANDSHAKE_FAILURES = {
     zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: OTHER_KEYS,
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: HUNG_UP,
 }
+_CONNECTION_EVENTS = (
+    zmq.EVENT_CONNECTED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+)
 
 
 class Dialer(_Socket):
@@ -274,8 +278,11 @@ class Dialer(_Socket):
 
     That way no message of one connection is ever read as part of the next.
 
-    ZMQ looks a name up on its own thread at each attempt, but in one family only. So while a Dialer with
-    `on_lost` cannot connect to a name, it takes turns between the two. IPv4 is first, as for listeners.
+    Nothing is sent or heard on a connection until its listener is trusted: for its key, or else for its user.
+    ZMQ would send what it holds to whoever has the port next, so it never dials again by itself.
+
+    ZMQ looks a name up on its own thread at each attempt, but in one family only. So while a Dialer cannot
+    connect to a name, it takes turns between the two. IPv4 is first, as for listeners.
     """
 
     def __init__(
@@ -285,8 +292,9 @@ class Dialer(_Socket):
         decoder: Decoder,
         *,
         keys: Keys | None,
+        trust_other_users: bool,  # without keys
         on_messages: Callable[[list[Message]], None],
-        on_lost: Callable[[str | None], None] | None = None,  # told why, if the handshake failed
+        on_lost: Callable[[str | None], None] | None = None,  # told why, if the listener was never trusted
         knock: bool = False,  # only find out if a Listener is there: `on_lost` is then told OTHER_KEYS
     ) -> None:
         super().__init__(context, zmq.DEALER, address, decoder)
@@ -295,8 +303,15 @@ class Dialer(_Socket):
         self._monitor: zmq.Socket[bytes] | None = None
         self._connection: tuple[int, os.stat_result] | None = None  # known from its first frame
         self._address = address
-        self._seeking = on_lost is not None and is_name(split_address(address)[0])
+        self._is_name = is_name(split_address(address)[0])
+        self._checks_owner = keys is None and not trust_other_users
+        self._is_knock = knock
+        self._tcp_descriptor: int | None = None  # while it is connected
+        self._next_dial: asyncio.TimerHandle | None = None
+        self.is_trusted = False
+        self.has_met_stranger = False  # a listener of another user
         self._socket.connect_timeout = 2000  # the kernel's own retries back off for minutes
+        self._socket.reconnect_ivl = _NEVER_MS  # with -1, ZMQ would not report a failure
         if knock:
             self._socket.plain_username = b"knock"  # no Listener has this mechanism, and its greeting says so
         elif keys is not None:
@@ -305,17 +320,13 @@ class Dialer(_Socket):
             self._socket.curve_serverkey = keys.service.encode()
         if on_lost is not None:
             self._socket.tcp_maxrt = 0  # it would drop a frozen peer, and the owner has a limit on silence
-            events = zmq.EVENT_DISCONNECTED | sum(_HANDSHAKE_FAILURES)
-            if self._seeking:
-                events |= zmq.EVENT_CONNECTED | zmq.EVENT_CONNECT_RETRIED
-                self._socket.reconnect_ivl = _NEVER_MS  # with -1, ZMQ would not report a failure
-            try:
-                self._monitor = open_monitor(self._socket, events)
-            except zmq.ZMQError:
-                self.close()
-                raise
-            self._loop.add_reader(cast(int, self._monitor.fd), self._on_monitor)
-            self._loop.call_soon(self._on_monitor)
+        try:
+            self._monitor = open_monitor(self._socket, _CONNECTION_EVENTS | sum(_HANDSHAKE_FAILURES))
+        except zmq.ZMQError:
+            self.close()
+            raise
+        self._loop.add_reader(cast(int, self._monitor.fd), self._on_monitor)
+        self._loop.call_soon(self._on_monitor)
         try:
             self._socket.connect(address)
         except zmq.ZMQError as error:
@@ -345,28 +356,72 @@ class Dialer(_Socket):
                     os.closerange(descriptor, descriptor + 1)  # gevent's `os.close` may put it off
         self._closed = True
 
-    def _on_monitor(self) -> None:
-        while not self._closed and self._monitor and self._on_lost and self._monitor.poll(0):
-            event = parse_monitor_message(self._monitor.recv_multipart())["event"]
-            if event == zmq.EVENT_CONNECTED:
-                self._seeking = False
-                self.flush_soon()
-            elif self._seeking:
-                self._loop.call_later(_LOOK_UP_AGAIN_S if self._socket.ipv6 else 0, self._try_other_family)
-            else:
-                self._turn()  # the far end's last words
-                if not self._closed:
-                    self.close()
-                    self._on_lost(_HANDSHAKE_FAILURES.get(zmq.Event(event)))
+    def _has_news(self) -> bool:
+        return not self._closed and self._monitor is not None and bool(self._monitor.poll(0))
 
-    def _try_other_family(self) -> None:
+    def _on_monitor(self) -> None:
+        while self._has_news():
+            assert self._monitor
+            news = parse_monitor_message(self._monitor.recv_multipart())
+            if news["event"] == zmq.EVENT_CONNECTED:
+                self._tcp_descriptor = news["value"]
+            elif self._tcp_descriptor is None:
+                self._dial_again_soon()
+            elif news["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._judge_listener(self._tcp_descriptor)
+            else:
+                self._lose(_HANDSHAKE_FAILURES.get(zmq.Event(news["event"])))
+
+    def _judge_listener(self, descriptor: int) -> None:
+        if self._is_knock:  # whatever answers a knock has proved no key
+            self._lose(OTHER_KEYS)
+            return
+        objection = objection_to_listener(descriptor) if self._checks_owner else None
+        # ZMQ reports a descriptor's end before it closes it, so without news this was no later connection.
+        if self._has_news():
+            return
+        if objection is None:
+            self.is_trusted = True
+            self.flush()
+            return
+        if self._on_lost is None and not self.has_met_stranger:
+            log.warning("sending nothing to %s: %s", self._address, objection)
+        self.has_met_stranger = True
+        self._lose(objection)
+
+    def _lose(self, why: str | None) -> None:
+        if self._on_lost is None:
+            self.is_trusted = False
+            self._tcp_descriptor = None
+            self._dial_again_soon()
+            return
+        self._turn()  # the far end's last words
         if not self._closed:
+            self.close()
+            self._on_lost(why)
+
+    def _dial_again_soon(self) -> None:
+        if self._next_dial is None:
+            has_other_family = self._is_name and not self._socket.ipv6
+            self._next_dial = self._loop.call_later(
+                0 if has_other_family else _DIAL_AGAIN_S, self._dial_again
+            )
+
+    def _dial_again(self) -> None:
+        self._on_monitor()  # one loss is reported in several ways
+        self._next_dial = None
+        if self._closed or self._tcp_descriptor is not None:
+            return
+        with contextlib.suppress(zmq.ZMQError):  # after a failed handshake, ZMQ has let go of the address
             self._socket.disconnect(self._address)
+        if self._is_name:
             self._socket.ipv6 = not self._socket.ipv6
-            self._socket.connect(self._address)
+        self._socket.connect(self._address)
 
     def _read(self) -> None:
         frame = _receive(self._socket, _NOW, False)
+        if not self.is_trusted:  # a Listener only answers, and it has been told nothing yet
+            return
         if self._connection is None:
             with contextlib.suppress(OSError, zmq.ZMQError):  # it is lost already
                 descriptor = frame.get(zmq.SRCFD)
@@ -385,7 +440,7 @@ class Dialer(_Socket):
             self._on_messages(messages)
 
     def _write(self) -> bool:
-        if self._seeking:  # ZMQ would drop it with the attempt
+        if not self.is_trusted:
             return False
         backlog, progress = self.backlog, False
         while backlog and _poll(self._writable, 0):

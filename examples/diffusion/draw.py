@@ -13,7 +13,7 @@ from disagg_transfer.config import load_config
 
 def draw(prompt: str, steps: int, seed: int, output: Path) -> None:
     config = load_config(Path(__file__).with_name("pipeline.toml"))
-    with Client(config.controller.address) as client:
+    with Client(config.controller.address, pipeline=config.name) as client:
         request = client.submit({"prompt": prompt}, params={"steps": steps, "seed": seed})
         with contextlib.suppress(Restarted):  # the image comes all the same
             for event in request.events():

@@ -10,7 +10,7 @@ from disagg_transfer.config import load_config
 
 def ask(prompt: str, max_tokens: int) -> None:
     config = load_config(Path(__file__).with_name("pipeline.toml"))
-    with Client(config.controller.address) as client:
+    with Client(config.controller.address, pipeline=config.name) as client:
         request = client.submit({"prompt": prompt}, params={"max_tokens": max_tokens})
         try:
             for event in request.events():

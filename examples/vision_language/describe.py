@@ -16,10 +16,11 @@ FILE = Path(__file__).with_name("pipeline.toml")
 
 @contextlib.contextmanager
 def pipeline() -> Iterator[Client]:
-    address = load_config(FILE).controller.address
+    config = load_config(FILE)
+    address = config.controller.address
     with contextlib.ExitStack() as stack:
         try:
-            with Client(address, connect_timeout=1) as client:
+            with Client(address, connect_timeout=1, pipeline=config.name) as client:
                 client.status()
         except Unreachable:
             print("Starting the pipeline...", file=sys.stderr)
@@ -28,7 +29,7 @@ def pipeline() -> Iterator[Client]:
             stack.callback(up.send_signal, signal.SIGINT)
             if not (up.stdout and up.stdout.readline()):  # it prints a line when it is ready
                 sys.exit("The pipeline did not start.")
-        yield stack.enter_context(Client(address))
+        yield stack.enter_context(Client(address, pipeline=config.name))
 
 
 def ask(question: str, pictures: list[Path], max_tokens: int) -> None:

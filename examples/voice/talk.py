@@ -27,7 +27,7 @@ def record(request: Request, path: Path) -> float:
 
 def talk(question: Path, answer: Path, max_tokens: int) -> None:
     inputs, config = {"wav": question.read_bytes()}, load_config(Path(__file__).with_name("pipeline.toml"))
-    with Client(config.controller.address) as client:
+    with Client(config.controller.address, pipeline=config.name) as client:
         began = time.perf_counter()
         streamed = client.submit(inputs, params={"max_tokens": max_tokens, "streaming": True})
         streamed_s, result = record(streamed, answer) - began, streamed.result()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from disagg_transfer import Client
 from tests.compatibility.release import unpack_release
 from tests.support.cluster import PATIENCE_S, ROOT, role
 from tests.support.prerequisites import find_tool, unavailable
@@ -47,7 +48,7 @@ def said(user, program, *arguments, folder=ROOT):
 
 @pytest.fixture(scope="module")
 def pipeline(module_cluster):
-    """OWNER's. The test's own client is root's."""
+    """OWNER's. The test's own client is root's, which is let in if it trusts OWNER."""
     prefix = as_user(OWNER)
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         module_cluster.runtime_dir = Path(folder)
@@ -55,8 +56,11 @@ def pipeline(module_cluster):
         module_cluster.config_file = Path(folder, "pipeline.toml")
         module_cluster.configure(role("only", None)).start_controller(prefix=prefix)
         module_cluster.start_worker("only", "only-0", prefix=prefix)
-        module_cluster.wait_for_state("only-0", "starting")
-        yield module_cluster
+        with Client(
+            module_cluster.address, connect_timeout=PATIENCE_S, insecure=True
+        ) as module_cluster.client:
+            module_cluster.wait_for_state("only-0", "starting")
+            yield module_cluster
 
 
 @pytest.mark.parametrize("version", ["current", "released"])

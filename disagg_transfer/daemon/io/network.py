@@ -49,6 +49,8 @@ class Network:
         self._peers: dict[str, tuple[Dialer, float]] = {}  # with when it was last used
         self._redial: asyncio.TimerHandle | None = None
         self._last_complaint: str | None = None
+        self._trusts_other_users = admit_other_users
+        self._has_had_controller = False
         self._listener = Listener(
             self._context,
             listen_on,
@@ -66,6 +68,7 @@ class Network:
         if self._redial:
             self._redial.cancel()
             self._redial = None
+        self._has_had_controller |= self.controller.is_trusted
         self.controller.close()
         self.controller = self._dial_controller()
         self._on_new_connection()
@@ -101,10 +104,15 @@ class Network:
         dialer, _ = self._peers.pop(address, (None, 0.0))
         try:
             dialer = dialer or Dialer(
-                self._context, address, _FROM_PEER, keys=self._keys, on_messages=_ignore
+                self._context,
+                address,
+                _FROM_PEER,
+                keys=self._keys,
+                trust_other_users=self._trusts_other_users,
+                on_messages=_ignore,
             )
-        except ConfigError as error:
-            log.warning("%s", error)
+        except (ConfigError, zmq.ZMQError) as error:
+            log.warning("cannot dial %s: %s", address, error)
             return None
         self._peers[address] = dialer, time.monotonic()
         return dialer
@@ -115,11 +123,16 @@ class Network:
             self._controller_address,
             _FROM_CONTROLLER,
             keys=self._keys,
+            trust_other_users=self._trusts_other_users,
             on_messages=self._on_controller,
             on_lost=self._on_lost,
         )
 
     def _on_lost(self, why: str | None) -> None:
+        # A controller that is just dying has no owner either, so it takes two looks.
+        if self.controller.has_met_stranger and why == self._last_complaint and not self._has_had_controller:
+            # The service stops with this error. A worker that has been in use waits for its controller.
+            raise ConfigError(f"cannot join the controller at {self._controller_address}: {why}")
         if why is None or why != self._last_complaint:
             log.warning(
                 "lost the controller at %s: %s", self._controller_address, why or "the connection closed"
