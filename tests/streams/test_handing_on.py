@@ -20,12 +20,13 @@ from tests.streams.conftest import PAIR
 from tests.support.cluster import PATIENCE_S, Cluster
 
 LARGE = 256 * 1024
-SPOILED = 255
+SPOILED = 99
 
 # Each wraps the same memory, which has 64 rows.
 FORMS = {
     "array": lambda rows: rows,
     "strided": lambda rows: torch.from_numpy(rows).T,
+    "negated, as only torch can read": lambda rows: torch.from_numpy(rows).view(torch.int8)._neg_view(),
     "list": lambda rows: list(torch.from_numpy(rows)),
     "pages": lambda rows: Pages(torch.from_numpy(rows), [5, 3, *range(8, 64)]),
     "shard": lambda rows: Shard(rows, 0),
@@ -71,7 +72,7 @@ def filled(number, size=LARGE):
 def numbers_in(value):
     if isinstance(value, list):
         return set().union(*map(numbers_in, value))
-    return set(np.unique(np.asarray(value)).tolist())
+    return set(np.unique(abs(np.asarray(value))).tolist())
 
 
 def start(graph, count=1):
