@@ -36,7 +36,7 @@ class AsyncRequest:
         return self._submission.result()
 
     async def events(self, *, restarts: bool = False) -> AsyncIterator[Event]:
-        """What the handlers emit, each once, until the request is over. `result` tells how it ended.
+        """What the handlers emit, each once. Then it raises the request's error, unless you cancelled it.
 
         It raises Restarted if a role runs again and emits something else. `restarts` gives every attempt's.
         """
@@ -73,8 +73,10 @@ class AsyncClient:
         key_file: str | os.PathLike[str] | None = None,
         *,
         connect_timeout: float | None = 10.0,
+        pipeline: str | None = None,
+        insecure: bool = False,
     ) -> None:
-        self._target = Target.of(address, key_file)
+        self._target = Target.of(address, key_file, pipeline, insecure)
         patience_s = checked_timeout(connect_timeout, "connect_timeout")
         self._caller = Caller(math.inf if patience_s is None else patience_s, tracing_if_wanted())
         self._session: Session | None = None
@@ -131,7 +133,8 @@ class AsyncClient:
 
     async def cancel(self, request_id: str) -> bool:
         """Cancels any client's request. False if none with that id is active."""
-        return bool(await self._ask(wire.Cancel, checked_id(request_id, "request_id")))
+        checked = checked_id(request_id, "request_id")
+        return await self._open_session().cancel(self._caller, checked)
 
     @overload
     async def status(self) -> dict[str, Any]: ...

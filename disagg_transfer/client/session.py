@@ -36,6 +36,7 @@ class _Call:
     message: wire.Call
     reply: asyncio.Future[Any]
     unheard_s: float = 0.0
+    pipeline: str | None = None  # set when it is first sent
 
 
 class Session:
@@ -76,14 +77,23 @@ class Session:
             self._connection.send(read)
 
     def withdraw(self, submission: Submission) -> bool:
-        was_open = not submission.over
+        if submission.over:
+            return False
+        submission.is_unwanted = True
         self._give_up(submission, RequestCancelled(f"request {submission.request_id!r} was cancelled"))
-        return was_open
+        return True
+
+    async def cancel(self, caller: Caller, request_id: str) -> bool:
+        """Any client's request. If it is the caller's own, its events then end without an error."""
+        for submission in self._submissions.values():
+            if submission.caller is caller and submission.request_id == request_id:
+                submission.is_unwanted = True
+        return bool(await self.ask(caller, wire.Cancel, request_id))
 
     async def ask(self, caller: Caller, kind: Callable[[int, *Fields], wire.Call], *fields: *Fields) -> Any:
         number = next(self._call_numbers)
         call = self._calls[number] = _Call(caller, kind(number, *fields), self._loop.create_future())
-        self._connection.send(call.message)
+        self._send_call(call)
         try:
             return await call.reply
         finally:
@@ -105,20 +115,30 @@ class Session:
         if welcome := self._connection.welcome:
             self._connection.send(submission.message(welcome))
 
+    def _send_call(self, call: _Call) -> None:
+        if welcome := self._connection.welcome:
+            call.pipeline = welcome.pipeline
+            self._connection.send(call.message)
+
     def _on_welcome(self, welcome: wire.Welcome) -> None:
         self._downloads = Downloads(self._connection.send)
+        now = f"{self.target.address} now serves {welcome.pipeline!r}"
         for submission in list(self._submissions.values()):
             if submission.pipeline in (None, welcome.pipeline):
                 self._send(submission)
             else:
-                now = f"{self.target.address} now serves {welcome.pipeline!r}"
                 error = Unreachable(f"{now}, and this request is for the pipeline {submission.pipeline!r}")
                 self._settle(submission, error)
         for call in self._calls.values():
-            self._connection.send(call.message)
+            if call.reply.done():
+                continue
+            if call.pipeline in (None, welcome.pipeline):
+                self._send_call(call)
+            else:
+                error = Unreachable(f"{now}, and this call is for the pipeline {call.pipeline!r}")
+                call.reply.set_exception(error)
 
-    def _on_refusal(self, reason: str) -> None:
-        message = f"the controller at {self.target.address} did not let this client in: {reason}"
+    def _on_refusal(self, message: str) -> None:
         self._fail(self.callers, Unreachable, message)
 
     def _on_message(self, message: Message) -> None:
