@@ -5,7 +5,7 @@ from time import perf_counter
 from types import MappingProxyType
 from typing import Any, NoReturn
 
-from disagg_transfer.config.graph import Graph
+from disagg_transfer.config.graph import CLIENT, Graph
 from disagg_transfer.config.values import nearest
 from disagg_transfer.errors import DisaggError, PayloadError
 from disagg_transfer.payload.merged import Merged
@@ -35,6 +35,7 @@ class Inputs:
         "_merged",
         "_open_s",
         "_sources",
+        "_streamed_keys",
         "_unopened",
         "reader",
     )
@@ -48,6 +49,7 @@ class Inputs:
         self._merged: Values | Merged | None = None
         self._sources: _Sources | None = None
         self._late: dict[str, Values] = {}
+        self._streamed_keys: dict[str, set[str]] = {}  # by their writer
         self._closed = False
 
     @property
@@ -68,6 +70,13 @@ class Inputs:
         self._late[source] = values
         if self._sources is not None:
             self._sources[source] = values
+        self.on_streamed(source, values)
+
+    def on_streamed(self, writer: str, values: Values) -> None:
+        """Raises if `job.inputs` has answered for one of these keys, which are the writer's after all."""
+        self._streamed_keys.setdefault(writer, set()).update(values.keys())
+        if isinstance(self._merged, Merged):
+            self._merged.refuse_early_answers(values.keys())
 
     def merged(self) -> Values | Merged:
         if self._merged is not None:
@@ -78,7 +87,8 @@ class Inputs:
         for lease, parts in self._unopened:
             opened.append((lease.source, lease.listed, parts.values(*self.reader)))
         self._all, self._unopened = opened, []
-        self._merged = opened[0][2] if len(opened) == 1 and not lease.listed else self._merge()
+        is_lone = len(opened) == 1 and not lease.listed and not self._graph.has_streams
+        self._merged = opened[0][2] if is_lone else self._merge()
         self._open_s = perf_counter() - began
         return self._merged
 
@@ -113,10 +123,16 @@ class Inputs:
         return self._sources
 
     def _merge(self) -> Merged:
-        name, whole, ancestors = self._graph.name, {}, {}
+        graph = self._graph
+        whole: dict[str, Values] = {}
+        in_parts: dict[str, dict[str, None]] = {}  # each one's keys, in order
         for source, listed, values in self._all:
-            if not listed:
-                whole[name(source)] = values
-                ancestors[name(source)] = set(map(name, self._graph.ancestors[source]))
-        in_parts = [each for each, given in self._by_source().items() if isinstance(given, list)]
-        return Merged(whole, ancestors, in_parts)
+            if listed:
+                in_parts.setdefault(graph.name(source), {}).update(dict.fromkeys(values))
+            else:
+                whole[graph.name(source)] = values
+        ancestors = {
+            graph.name(source): set(map(graph.name, graph.ancestors[source]))
+            for source in range(CLIENT, len(graph.roles))
+        }
+        return Merged(whole, in_parts, self._streamed_keys, ancestors)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from disagg_transfer import RequestFailed, Route, Shard, Spread
+from disagg_transfer import PayloadError, RequestFailed, Route, Shard, Spread
 from tests.graphs.traffic import checking_roles, run_every_shape
 from tests.runner.helpers import MIB, noise, on_each, wait_for_usage
 
@@ -37,7 +37,7 @@ def test_only_one_source_may_spread(graph):
         job = graph.take("c")
         job.finish({"sum": job.inputs["n"] + job.inputs["base"]})
     d = graph.take("d")
-    with pytest.raises(KeyError, match="role c ran in parts"):
+    with pytest.raises(PayloadError, match="role c, which ran in parts"):
         d.inputs["sum"]
     with pytest.raises(KeyError, match="this job has payloads from c"):
         d.sources["b"]
