@@ -1,8 +1,11 @@
-"""Refuses a value that holds more than its items or elements, since only those would arrive."""
+"""Refuses a value that holds or means more than its items or elements, since only those would arrive."""
 
 import sys
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from disagg_transfer.errors import PayloadError
 
@@ -18,21 +21,39 @@ _BOOKKEEPING = {
     "BatchFeature": ("skip_tensor_conversion",),
     "FrozenDict": ("_FrozenDict__frozen",),
     "Generic": ("__orig_class__",),
-    "matrix": ("_getitem",),
     "memmap": ("_mmap", "filename", "offset", "mode"),
+    "Named": ("type_name",),  # it is sent unless the value is a whole payload, which has no type
 }
+_NUMPY_SCALARS = set(np.sctypeDict.values())
+_OPERATORS = [f"__{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "matmul", "rmul")]
 
 
 def refuse_extra_state(value: Any) -> None:
-    kind, attributes = type(value), _attributes(value)
+    kind: type = type(value)
+    attributes = _attributes(value)
     if isinstance(value, tuple) and getattr(kind, "n_fields", 0) > len(value):
         raise PayloadError(f"a {kind.__qualname__} has fields beside its items, which would not arrive")
+    if not isinstance(value, Mapping) and (operator := _own_operator(kind)):
+        raise PayloadError(
+            f"this {kind.__qualname__} would arrive as its base type, whose `{operator}` means something "
+            "else: send a plain one, or use `register_type`"
+        )
     names = [name for name, held in attributes.items() if not _loses_nothing(value, name, held)]
     if names and not (len(names) == 1 and _keeps_items_in_an_attribute(value, attributes)):
         raise PayloadError(
             f"this {kind.__qualname__} would arrive without its attributes ({', '.join(map(str, names))}): "
             "send a plain one, with what you need of them beside it, or use `register_type`"
         )
+
+
+@lru_cache
+def _own_operator(kind: type) -> str | None:
+    """One that a subclass defines anew, as `numpy.matrix` does. Torch's own keep their meaning."""
+    for name in _OPERATORS:
+        definers = [base for base in kind.__mro__ if name in vars(base)]
+        if len(definers) > 1 and definers[0].__module__ != "torch" and definers[0] not in _NUMPY_SCALARS:
+            return name
+    return None
 
 
 def _attributes(value: Any) -> dict[str, Any]:

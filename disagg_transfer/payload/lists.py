@@ -17,6 +17,7 @@ from disagg_transfer.errors import PayloadError
 from disagg_transfer.limits import KIB
 from disagg_transfer.payload import gpu
 from disagg_transfer.payload.format import ALIGNMENT, ARRAY, TENSOR
+from disagg_transfer.payload.plain_forms import names_by_id
 from disagg_transfer.payload.selection import Selection
 from disagg_transfer.payload.sources import Source, has_named_tensors, tensor_source
 
@@ -57,6 +58,8 @@ def gathered(values: list[Any]) -> Gathered | None:
     """None unless `tensor_source` would take each of them as it lies. That reports what is wrong."""
     tensors, kind = values.copy(), sys.modules["torch"].Tensor
     if set(map(type, tensors)) != {kind} or any(map(vars, tensors)) or len(set(map(_kind_of, tensors))) > 1:
+        return None
+    if names_by_id and not names_by_id.keys().isdisjoint(map(id, tensors)):
         return None
     try:
         first = tensor_source(tensors[0])

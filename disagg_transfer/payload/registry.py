@@ -10,6 +10,7 @@ import numpy as np
 
 from disagg_transfer.errors import PayloadError
 from disagg_transfer.payload import markers
+from disagg_transfer.payload.plain_forms import name_of, named, unnamed
 
 TYPE_KEY, FORM_KEY = "__registered_type__", "value"
 
@@ -21,17 +22,23 @@ class _Type(NamedTuple):
     name: str
     to_payload: Callable[[Any], Any]
     from_payload: Callable[[Any], Any]
+    subclasses: bool
 
 
 by_class: dict[type, _Type] = {}
-_by_name: dict[str, _Type] = {}
+by_name: dict[str, _Type] = {}
 _OWN_TYPES = (object, type(None), bool, int, float, str, bytes, list, tuple, dict, np.ndarray)
 
 
 def register_type(
-    cls: type[T], name: str, to_payload: Callable[[T], Any], from_payload: Callable[[Any], T]
+    cls: type[T],
+    name: str,
+    to_payload: Callable[[T], Any],
+    from_payload: Callable[[Any], T],
+    *,
+    subclasses: bool = False,
 ) -> None:
-    """Lets `cls` and its subclasses travel. A reader that has not registered `name` gets the plain form."""
+    """Lets `cls` travel. A reader that has not registered `name` gets the plain form."""
     if not (
         isinstance(cls, type) and isinstance(name, str) and callable(to_payload) and callable(from_payload)
     ):
@@ -41,20 +48,50 @@ def register_type(
         raise ValueError(f"{cls.__qualname__} travels as it is, so it cannot be registered")
     if not (name and name.isprintable()):
         raise ValueError(f"a type's name must be printable and not empty, and is {name!r}")
-    # A module that is run again, as in a notebook, makes a new class of the same name.
-    if (holder := _by_name.get(name)) and holder.cls.__qualname__ != cls.__qualname__:
-        raise ValueError(f"the name {name!r} is registered already, for {holder.cls.__qualname__}")
-    by_class[cls] = _by_name[name] = _Type(cls, name, to_payload, from_payload)
+    if (holder := by_name.get(name)) and not _is_defined_again(holder.cls, cls):
+        full_name = f"{holder.cls.__module__}.{holder.cls.__qualname__}"
+        raise ValueError(f"the name {name!r} is registered already, for {full_name}")
+    by_class[cls] = by_name[name] = _Type(cls, name, to_payload, from_payload, subclasses)
+
+
+def _is_defined_again(old: type, new: type) -> bool:
+    """As when a notebook's cell runs twice, or a script is also imported."""
+    if old.__qualname__ != new.__qualname__:
+        return False
+    old_file, new_file = (getattr(sys.modules.get(each.__module__), "__file__", None) for each in (old, new))
+    is_same_file = old_file is not None and old_file == new_file
+    return is_same_file or old.__module__ == new.__module__
 
 
 def tagged(value: Any) -> dict[str, Any] | None:
-    """What stands for it in a payload, if its class is registered."""
-    if not (found := next(filter(None, map(by_class.get, type(value).__mro__)), None)):
+    """What stands for it in a payload, if its class is registered, or if it came under a name."""
+    if name := name_of(value):
+        return {TYPE_KEY: name, FORM_KEY: unnamed(value)}
+    if not by_class or not (found := _registration(type(value))):
         return None
     try:
-        return {TYPE_KEY: found.name, FORM_KEY: found.to_payload(value)}
+        form = found.to_payload(value)
     except Exception as error:
         raise PayloadError(f"to_payload of {found.name!r} raised {error!r}") from error
+    if form is None or type(form) is bool or name_of(form) or _registration(type(form)):
+        raise PayloadError(
+            f"to_payload of {found.name!r} returned a {type(form).__qualname__}, which could not keep that "
+            "name in a role that lacks the registration: put it in a list"
+        )
+    return {TYPE_KEY: found.name, FORM_KEY: form}
+
+
+def _registration(kind: type) -> _Type | None:
+    bases = [by_class[base] for base in kind.__mro__ if base in by_class]
+    for base in bases:
+        if base.cls is kind or base.subclasses:
+            return base
+    if bases:
+        raise PayloadError(
+            f"this {kind.__qualname__} would arrive as a {bases[0].cls.__qualname__}: register it too, "
+            f"or pass `subclasses=True` for {bases[0].name!r} if nothing is lost by that"
+        )
+    return None
 
 
 def is_tagged(node: dict[Any, Any]) -> bool:
@@ -62,8 +99,10 @@ def is_tagged(node: dict[Any, Any]) -> bool:
 
 
 def restored(name: str, form: Any) -> Any:
+    if name not in by_name:
+        return named(form, name)
     try:
-        return _by_name[name].from_payload(form) if name in _by_name else form
+        return by_name[name].from_payload(form)
     except Exception as error:
         raise PayloadError(f"from_payload of {name!r} raised {error!r}") from error
 
@@ -78,9 +117,12 @@ def refusal(value: Any) -> PayloadError:
     elif isinstance(value, set | frozenset | range):
         advice = "send `list(value)`"
     elif dataclasses.is_dataclass(value):
-        advice, to_payload, from_payload = "send `vars(value)`", "vars", f"lambda fields: {name}(**fields)"
+        advice = "send `vars(value)`"
+        if not hasattr(kind, "__post_init__"):  # which would run twice
+            to_payload = "vars"
+            from_payload = f"lambda fields: {name}(**fields)"
     elif "PIL" in packages:
-        advice = "send `numpy.asarray(image)`"
+        advice = "send its file's bytes"
     return PayloadError(
         f"a value of type {kind.__qualname__} cannot be sent: {advice}, or call "
         f'disagg_transfer.register_type({name}, "{name}", {to_payload}, {from_payload}) at both ends'

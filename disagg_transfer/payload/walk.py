@@ -21,7 +21,8 @@ from disagg_transfer.payload.lists import FEWEST_TENSORS, gathered
 from disagg_transfer.payload.markers import Shard
 from disagg_transfer.payload.merged import Merged
 from disagg_transfer.payload.paths import name_path
-from disagg_transfer.payload.registry import TYPE_KEY, by_class, tagged
+from disagg_transfer.payload.plain_forms import Named, names_by_id, unnamed
+from disagg_transfer.payload.registry import TYPE_KEY, tagged
 from disagg_transfer.payload.selection import PageLists
 from disagg_transfer.payload.shards import HeldShard
 from disagg_transfer.payload.sources import Source, source_of, string_source, tensor_source
@@ -80,7 +81,7 @@ class Walk:
 
     def _value(self, value: Any) -> Any:
         kind = type(value)
-        if kind is self._tensor_type:
+        if kind is self._tensor_type and not (names_by_id and id(value) in names_by_id):
             source = tensor_source(value)
         elif kind is int:
             return value if -(1 << 63) <= value < 1 << 64 else self._big_integer(value)
@@ -92,7 +93,11 @@ class Walk:
                 self._count_bytes(len(encoded))
                 return value
             source = string_source(BYTES if kind is bytes else STR, encoded)
-        elif by_class and (form := tagged(value)):
+        elif kind is list or kind is tuple:
+            return self._sequence(value)
+        elif kind is dict:
+            return self._mapping(value)
+        elif form := tagged(value):
             return self._mapping(form, is_form=True)
         elif isinstance(value, (list, tuple)):
             return self._sequence(value)
@@ -100,7 +105,7 @@ class Walk:
             return self._mapping(value)
         elif isinstance(value, Shard):
             return self._shard(value)
-        elif isinstance(value, Enum | bytearray) and (base := _as_base_type(value)) is not value:
+        elif isinstance(value, Enum | bytearray | Named) and (base := _as_base_type(value)) is not value:
             return self._value(base)
         else:
             source = source_of(value, self._page_lists)
@@ -193,7 +198,7 @@ class Walk:
         if isinstance(value, Shard):
             self._shard(value)
             return
-        if by_class and self._path:
+        if self._path:
             value = tagged(value) or value
         is_sequence = isinstance(value, (list, tuple))
         # Inputs hold no Shard, and looking would load them.
@@ -213,6 +218,8 @@ class Walk:
 def _as_base_type(value: Any) -> Any:
     if isinstance(value, Enum) and isinstance(value, str | int):
         return str.__str__(value) if isinstance(value, str) else int(value)
+    if isinstance(value, Named):
+        return unnamed(value)
     return bytes(value) if type(value) is bytearray else value
 
 

@@ -76,6 +76,10 @@ LOSSY = {
     "shard": lambda: Shard(having(torch.ones(2), scale=2), 0),
     "pages": lambda: Pages(having(torch.ones(2), scale=2), [0]),
     "dtype metadata": lambda: np.ones(2, np.dtype("f4", metadata={"unit": "m"})),
+    "a matrix's product": lambda: np.ones((2, 2)).view(np.matrix),
+    "a chararray's comparison": lambda: np.char.array(["a "]),
+    "a tensor's own product": lambda: torch.ones(2).as_subclass(subclass(torch.Tensor, __mul__=torch.dot)),
+    "a tuple's own sum": lambda: subclass(tuple, __add__=lambda first, second: 0)([1]),
     "fields outside the tuple": time.gmtime,
     "a key twice": lambda: subclass(Wrapper, __iter__=lambda _: iter("aa"), __len__=lambda _: 2)(a=1),
 }
@@ -116,7 +120,7 @@ WHOLE = {
     "state dict": lambda: torch.nn.BatchNorm1d(2).state_dict(),
     "result of max": lambda: torch.ones(2, 2).max(0),
     "items as attributes": lambda: having(subclass(dict)(a=1), a=1),
-    "others": lambda: [Counter("aab"), ChainMap({"a": 1}, {"b": 2}), np.ones((2, 2)).view(np.matrix)],
+    "others": lambda: [Counter("aab"), ChainMap({"a": 1}, {"b": 2}), torch.Size([1])],
 }
 
 

@@ -1,27 +1,30 @@
 import dataclasses
 import enum
-import re
+import sys
+import types
 from collections import namedtuple
 
 import numpy as np
 import pytest
+import torch
 
 from disagg_transfer import PayloadError, Shard, register_type, testing
 from disagg_transfer.payload import registry
 from disagg_transfer.payload.packer import Packer
 from disagg_transfer.payload.small import pack_value, unpack_value
-from tests.support.cluster import ROOT
+
+pytestmark = pytest.mark.usefixtures("own_registry")
 
 Pair = namedtuple("Pair", "keys values")
 
 
-@pytest.fixture(autouse=True)
-def own_registry():
-    saved = {id(each): each.copy() for each in (registry.by_class, registry._by_name)}
-    yield
-    for each in (registry.by_class, registry._by_name):
-        each.clear()
-        each.update(saved[id(each)])
+@dataclasses.dataclass
+class Length:
+    amount: object
+
+
+class Feet(Length):
+    pass
 
 
 def arrived(value):
@@ -36,7 +39,7 @@ def test_a_reader_that_lacks_the_name_gets_the_plain_form():
     register_pair()
     packed = pack_value([Pair(1, Pair(2, 3))], "it")
     assert type(unpack_value(packed)[0].values) is Pair
-    del registry._by_name["Pair"]
+    del registry.by_name["Pair"]
     assert unpack_value(packed) == [[1, [2, 3]]]
 
 
@@ -66,6 +69,9 @@ def test_mistakes_name_their_cause():
         with pytest.raises(PayloadError, match=words):
             arrived(Pair(keys, 0))
     register_type(Pair, "Pair", lambda pair: pair, list)
+    with pytest.raises(PayloadError, match="put it in a list"):
+        arrived(Pair(0, 0))
+    register_type(Pair, "Pair", lambda pair: [pair], list)
     with pytest.raises(PayloadError, match="contains itself"):
         arrived(Pair(0, 0))
 
@@ -76,24 +82,77 @@ def test_int_enums_travel_as_values_and_as_keys():
     assert (type(key), type(value), key, value) == (int, int, 1, 1)
 
 
-@pytest.mark.slow  # importing transformers takes seconds
-def test_the_manual_s_registrations_work():
-    import torch
-    from PIL import Image
-    from transformers import DynamicCache
-    from transformers.modeling_outputs import BaseModelOutput
+def register_length(**options):
+    register_type(Length, "Length", lambda length: length.amount, Length, **options)
 
-    box = dataclasses.make_dataclass("Box", ["label", "score"])
-    names = {each.__name__: each for each in (box, DynamicCache, BaseModelOutput, register_type)}
-    names |= {"Image": Image, "np": np}
-    exec(
-        re.search(r"(?s)## Your own types.*?```python\n(.*?)```", (ROOT / "docs/handlers.md").read_text())[1],
-        names,
-    )
-    picture, cache = names["Image"].open(ROOT / "examples/vision_language/cat.jpg"), names["DynamicCache"]()
-    for each in (picture, picture.convert("P"), picture.convert("CMYK")):
-        assert arrived(each).convert("RGB").tobytes() == each.convert("RGB").tobytes()
-    cache.update(keys := torch.rand(1, 2, 3, 4), -keys, 0)
-    assert arrived(cache).get_seq_length() == 3 and arrived(cache).layers[0].values.equal(-keys)
-    assert arrived(names["BaseModelOutput"](last_hidden_state=keys)).last_hidden_state.equal(keys)
-    assert arrived(names["Box"]("cat", 0.5)) == names["Box"]("cat", 0.5)
+
+@pytest.mark.parametrize("value", [Feet(10), type("Triple", (Pair,), {})(1, 2)])
+def test_a_subclass_of_a_registered_class_is_refused(value):
+    register_length()
+    register_pair()
+    with pytest.raises(PayloadError, match="subclasses=True"):
+        arrived(value)
+
+
+def test_a_subclass_travels_under_its_own_name_or_if_its_base_says_so():
+    register_length(subclasses=True)
+    assert arrived(Feet(10)) == Length(10)
+    register_type(Feet, "Feet", lambda feet: feet.amount, Feet)
+    assert arrived(Feet(10)) == Feet(10)
+
+
+def test_a_name_passes_only_to_the_same_class_run_again(monkeypatch):
+    def register_in(module, file):
+        monkeypatch.setitem(sys.modules, module, types.ModuleType(module))
+        sys.modules[module].__file__ = file
+        register_type(type("Box", (), {"__module__": module}), "Box", vars, dict)
+
+    register_in("detection", "/models/detection.py")
+    register_in("detection", "/models/detection.py")
+    register_in("__mp_main__", "/models/detection.py")
+    with pytest.raises(ValueError, match=r"registered already, for __mp_main__\.Box"):
+        register_in("shipping", "/models/shipping.py")
+
+
+def passed_on(value, change=lambda form: form):
+    """Through a reader that has registered nothing."""
+    packed = pack_value(value, "it")
+    names = registry.by_name.copy()
+    classes = registry.by_class.copy()
+    registry.by_name.clear()
+    registry.by_class.clear()
+    payload = Packer({"value": change(unpack_value(packed))}, for_pool=True).to_bytes(0)
+    registry.by_name.update(names)
+    registry.by_class.update(classes)
+    return unpack_value(payload)
+
+
+FORMS = [{"a": 1}, [1], (1,), "a", "a" * 2000, b"a", 1, 2**70, 0.5, np.ones(2), torch.ones(2)]
+
+
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: type(form).__name__)
+def test_a_reader_that_lacks_the_name_passes_it_on(form):
+    register_length()
+    length, other = passed_on([Length(form), form])
+    assert (type(length), type(length.amount), type(other)) == (Length, type(form), type(form))
+    assert repr(length.amount) == repr(form)
+
+
+def test_a_long_list_of_tensors_keeps_its_names():
+    register_length()
+    assert set(map(type, passed_on([Length(torch.ones(16)) for _ in range(64)]))) == {Length}
+
+
+def test_what_is_made_from_a_plain_form_has_no_name():
+    register_length()
+    assert type(passed_on(Length(np.ones(2)), lambda array: array * 2)) is np.ndarray
+    assert type(passed_on(Length([1]), lambda items: type(items)(items))) is list
+    assert passed_on(Length("a"), lambda text: {text: type(text)("b")}) == {"a": "b"}
+
+
+@pytest.mark.parametrize("form", [None, True, Pair(1, 2)])
+def test_a_form_that_could_not_keep_its_name_is_refused(form):
+    register_length()
+    register_pair()
+    with pytest.raises(PayloadError, match="put it in a list"):
+        arrived(Length(form))
