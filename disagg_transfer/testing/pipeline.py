@@ -19,6 +19,7 @@ from disagg_transfer.runner.caches import Caches
 from disagg_transfer.runner.calls import Calls
 from disagg_transfer.runner.handler import Handler, find_handler, hidden_files
 from disagg_transfer.runner.job import Job
+from disagg_transfer.testing.role_process import RoleProcess
 from disagg_transfer.testing.worker import Streams, Worker
 from disagg_transfer.wire import client as from_client
 from disagg_transfer.wire import worker as wire
@@ -40,18 +41,25 @@ class Pipeline:
 
     def __init__(self, pipeline: Source) -> None:
         if isinstance(pipeline, list | tuple) and pipeline:
-            self._config, found = _chain(pipeline), list(pipeline)
+            self._config = _chain(pipeline)
+            given = list(pipeline)
+            folder = None
         elif isinstance(pipeline, str | os.PathLike):
             self._config = load_config(pipeline)
-            found = [_find(role, self._config) for role in self._config.roles]
+            given = []
+            folder = self._config.path.parent
         else:
             raise TypeError(f"a pipeline is a file's path or a list of handlers, not {pipeline!r}")
         self._calls = []
+        self._processes = [RoleProcess(role, folder) for role in self._config.roles]
         self._caches: dict[str, Caches] = {}  # by role, since a canary outlasts a request
         with ExitStack() as stack:
-            for role, each in zip(self._config.roles, found, strict=True):
-                handler = Handler(each, role.options, role.batch)
-                stack.callback(handler.close)
+            for index, (role, process) in enumerate(zip(self._config.roles, self._processes, strict=True)):
+                with process.importing():
+                    found = given[index] if given else _find(role, self._config)
+                with process.running():
+                    handler = Handler(found, role.options, role.batch)
+                stack.callback(_close, handler, process)
                 self._calls.append(_RaisingCalls(handler, nullcontext(), 1))
             self._handlers = stack.pop_all()
 
@@ -74,16 +82,19 @@ class Pipeline:
         for name, worker in request.workers.items():
             self._caches[name] = worker.take_over(self._caches.get(name))
         while not request.submission.over:
-            calls, jobs = next(
-                (calls, jobs)
-                for calls, worker in zip(self._calls, request.workers.values(), strict=True)
+            process, calls, jobs = next(
+                (process, calls, jobs)
+                for process, calls, worker in zip(
+                    self._processes, self._calls, request.workers.values(), strict=True
+                )
                 if (jobs := worker.take(calls.handler.batch or 1))
             )
-            if calls.handler.is_async:
-                for group in calls.groups(jobs):
-                    calls.handler.wait(calls.call_async(group))
-            else:
-                calls.call_each(jobs)
+            with process.running():
+                if calls.handler.is_async:
+                    for group in calls.groups(jobs):
+                        calls.handler.wait(calls.call_async(group))
+                else:
+                    calls.call_each(jobs)
             request.settle()
         return Outcome(request.submission.result(), request.events)
 
@@ -162,6 +173,11 @@ class _Request:
                 submission.settle(bytearray(message.payload.data or b""))
             case from_client.Failed():
                 submission.settle(message.failure.to_error())
+
+
+def _close(handler: Handler, process: RoleProcess) -> None:
+    with process.running():
+        handler.close()
 
 
 def _find(role: RoleConfig, config: Config) -> Any:
