@@ -23,6 +23,10 @@ class Declared:
     shape: tuple[int, ...]  # -1 stands for any length
     optional: bool = False
 
+    def padded(self, shape: Sequence[int]) -> list[int]:
+        """With leading dimensions added, so that one value fits [1], and one row [-1, 3]."""
+        return [1] * (len(self.shape) - len(shape)) + list(shape)
+
     def admits(self, shape: Sequence[int]) -> bool:
         return len(shape) == len(self.shape) and all(
             wanted in (-1, found) for wanted, found in zip(self.shape, shape, strict=True)

@@ -17,10 +17,10 @@ from starlette.types import Receive, Scope, Send
 from disagg_transfer.client.asynchronous import AsyncClient
 from disagg_transfer.config import Config
 from disagg_transfer.http.body import ZLIB_FORMATS, Memory, Share, read_body
-from disagg_transfer.http.call import MODEL_VERSION, Call, heading
+from disagg_transfer.http.call import MODEL_VERSION, Call
 from disagg_transfer.http.documents import error_response
 from disagg_transfer.http.errors import HttpError, brief, describe
-from disagg_transfer.http.generate import describe_event
+from disagg_transfer.http.generate import describe_event, describe_result
 from disagg_transfer.http.stream import Events, EventStream
 from disagg_transfer.limits import INLINE_BYTES, MIB
 
@@ -87,7 +87,7 @@ class Exchange:
             async for event in submitted.events():
                 yield describe_event(event, self.config)
             if result := await submitted.result():
-                yield heading(self.config.name) | {"final": True} | result
+                yield describe_result(result, self.config)
         finally:
             await submitted.cancel()
 

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from disagg_transfer.http.errors import HttpError
+from disagg_transfer.http.errors import HttpError, brief
 
 _MAX_PARTS = 1000
+_UNENCODED = (b"7bit", b"8bit", b"binary")
+_CODECS = {"utf-8": "utf-8-sig", "utf8": "utf-8-sig", "us-ascii": "utf-8-sig", "iso-8859-1": "latin-1"}
 
 
 @dataclass
@@ -14,7 +16,17 @@ class Part:
     name: str = ""
     is_file: bool = False
     is_json: bool = False
+    charset: str = "utf-8"
     data: bytearray = field(default_factory=bytearray)
+
+    def text(self) -> str:
+        what = f"the field {brief(self.name)}"
+        if self.charset not in _CODECS:
+            raise HttpError(f"{what} has the charset {brief(self.charset)}; send it as UTF-8")
+        try:
+            return self.data.decode(_CODECS[self.charset])
+        except UnicodeDecodeError:
+            raise HttpError(f"{what} is not UTF-8; send it as a file") from None
 
 
 def read_form(body: bytearray, content_type: str) -> list[Part]:
@@ -32,6 +44,9 @@ def read_form(body: bytearray, content_type: str) -> list[Part]:
             parts[-1].name, parts[-1].is_file = options.get(b"name", b"").decode(), b"filename" in options
         elif header.lower() == b"content-type":
             parts[-1].is_json = kind == b"application/json"
+            parts[-1].charset = options.get(b"charset", b"utf-8").decode().lower()
+        elif header.lower() == b"content-transfer-encoding" and kind.lower() not in _UNENCODED:
+            raise ValueError("a part has a Content-Transfer-Encoding; send its bytes as they are")
         header.clear()
         value.clear()
 

@@ -1,6 +1,6 @@
 """The requests and responses of `generate` and `generate_stream`: plain JSON, or a form."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from disagg_transfer.client.events import Event
@@ -10,7 +10,9 @@ from disagg_transfer.http import documents
 from disagg_transfer.http.call import Call, arguments_of, heading
 from disagg_transfer.http.errors import HttpError, brief
 from disagg_transfer.http.forms import Part, read_form
-from disagg_transfer.http.tensors import Tensor, check_fit, check_names, flatten
+from disagg_transfer.http.tensors import Tensor, check_fit, check_names, flatten, nested
+
+_STREAM_KEYS = ("pipeline_role", "final", "error")  # a caller tells the kinds of event apart by them
 
 
 def parse(body: bytearray, headers: Mapping[str, str], config: Config) -> Call:
@@ -36,27 +38,24 @@ def _fields(parts: list[Part], declared: dict[str, Declared]) -> dict[str, Any]:
         if part.name == "parameters" or is_numeric or (part.is_json and not part.is_file):
             value = documents.decode(part.data, what)
         else:
-            try:
-                value = bytes(part.data) if part.is_file else part.data.decode()
-            except UnicodeDecodeError:
-                raise HttpError(f"{what} is not UTF-8; send it as a file") from None
+            value = bytes(part.data) if part.is_file else part.text()
         found.setdefault(part.name, []).append(value)
     return {name: values if len(values) > 1 else values[0] for name, values in found.items()}
 
 
 def _fitted(name: str, value: Any, declared: Declared) -> Any:
     shape, items = flatten(value)
-    shape = [1] * (len(declared.shape) - len(shape)) + shape  # so one value fits [1], and one row [-1, 3]
+    shape = declared.padded(shape)
     try:
         check_fit(declared.datatype, shape, declared)
         tensor = Tensor.from_json(declared.datatype, shape, items)
     except ValueError as error:
         raise HttpError(f"input {name!r} {error}") from None
-    return value if declared.datatype == "BYTES" else tensor.to_payload()
+    return nested(items, shape) if declared.datatype == "BYTES" else tensor.to_payload()
 
 
 def render(result: dict[str, Any], call: Call, config: Config) -> tuple[bytes, dict[str, str]]:
-    return documents.encode(heading(config.name) | result), {"Content-Type": "application/json"}
+    return documents.encode(_beside(heading(config.name), result)), {"Content-Type": "application/json"}
 
 
 def describe_event(event: Event, config: Config) -> dict[str, Any]:
@@ -64,4 +63,21 @@ def describe_event(event: Event, config: Config) -> dict[str, Any]:
     if not isinstance(value, dict):
         is_answer = isinstance(value, str) and event.role == config.roles[-1].name
         value = {"text_output" if is_answer else "value": value}
-    return {**heading(config.name), "pipeline_role": event.role, **value}
+    return _beside(heading(config.name) | {"pipeline_role": event.role}, value, _STREAM_KEYS)
+
+
+def describe_result(result: dict[str, Any], config: Config) -> dict[str, Any]:
+    """As a stream's last event."""
+    return _beside(heading(config.name) | {"final": True}, result, _STREAM_KEYS)
+
+
+def _beside(own: dict[str, Any], handlers: dict[str, Any], reserved: Collection[str] = ()) -> dict[str, Any]:
+    """A handler's dict goes under `value` if one of its keys would pass for the front end's."""
+    for key in (*own, *reserved):
+        if key in handlers and not _repeats(handlers[key], own.get(key)):
+            return own | {"value": handlers}
+    return own | handlers
+
+
+def _repeats(handlers: Any, own: Any) -> bool:
+    return own is not None and type(handlers) is type(own) and bool(handlers == own)

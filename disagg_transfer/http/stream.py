@@ -11,6 +11,7 @@ from disagg_transfer.config.values import format_size
 from disagg_transfer.errors import Overloaded
 from disagg_transfer.http import documents
 from disagg_transfer.http.body import Share
+from disagg_transfer.http.errors import HttpError
 from disagg_transfer.limits import BACKLOG_BYTES
 
 Events = AsyncGenerator[dict[str, Any] | str, None]
@@ -29,8 +30,8 @@ class EventStream:
         self._unsent = bytearray()
         self._changed = asyncio.Event()
 
-    async def send_to(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
-        """Raises an error that comes before the first event, since that can still have its own status."""
+    async def send_to(self, send: Send, headers: list[tuple[bytes, bytes]]) -> bool:
+        """Whether it ended well. An error before the first event is raised, to get its own status."""
         reader = asyncio.create_task(self._read())
         reader.add_done_callback(lambda _: self._changed.set())
         try:
@@ -49,6 +50,7 @@ class EventStream:
             error = reader.exception()
             last = _framed(self._describe(error)[1]) if isinstance(error, Exception) else b""
             await send({"type": "http.response.body", "body": last})
+            return error is None
         finally:
             if not reader.cancel() and not reader.cancelled():
                 reader.exception()  # or asyncio logs the error of a caller that hung up
@@ -69,7 +71,9 @@ class EventStream:
 
 def _framed(document: dict[str, Any] | str) -> bytes:
     if isinstance(document, str):
-        return b"".join(b"data: %b\n" % line for line in document.encode().splitlines()) + b"\n"
+        if "\r" in document:  # a reader would take it for a line's end, and make a line feed of it
+            raise HttpError("an event's text cannot hold a carriage return; yield it in a dict", 500)
+        return b"data: %b\n\n" % document.encode().replace(b"\n", b"\ndata: ")
     data = documents.encode(document)
     for character in "" if data.isascii() else "\x85\u2028\u2029":  # some clients end a line at these
         data = data.replace(character.encode(), b"\\u%04x" % ord(character))

@@ -15,10 +15,14 @@ from disagg_transfer.config.http import NUMERIC_DATATYPES, Declared
 from disagg_transfer.http import documents
 from disagg_transfer.http.errors import HttpError, brief
 from disagg_transfer.limits import NESTING_DEPTH, VALUE_COUNT
+from disagg_transfer.payload.plain_forms import Named, unnamed
 
 _DTYPES: dict[str, torch.dtype] = {key: getattr(torch, name) for key, name in NUMERIC_DATATYPES.items()}
 _DATATYPES = {name: datatype for datatype, name in NUMERIC_DATATYPES.items()}
 _LENGTH = struct.Struct("<I")
+_Array = np.ndarray | torch.Tensor
+_LARGEST_EXACT_INTEGER = 2**53  # in FP64
+_STEP = 1 << 14  # elements that are Python's objects at one time
 _MAX_SPAN = 1 << 48  # an empty tensor's other lengths are bounded by no data, and its strides could overflow
 
 
@@ -54,31 +58,59 @@ class Tensor:
 
     @classmethod
     def from_result(cls, value: Any, declared: Declared | None) -> "Tensor":
+        if not declared:
+            return cls._from_array(value) if isinstance(value, _Array) else cls._from_plain(value)
+        if isinstance(value, _Array):
+            tensor = cls._from_array(value)._as(declared.datatype)
+        else:
+            shape, items = flatten(_as_lists(value))
+            if declared.datatype == "BYTES" and _datatype_of(items) is None:
+                tensor = cls("BYTES", [], [documents.encode(value)])
+            else:
+                tensor = cls.from_json(declared.datatype, shape, items)
+        shape = declared.padded(tensor.shape)
+        if not declared.admits(shape):
+            wanted = f"{declared.datatype} {list(declared.shape)}"
+            raise ValueError(f"has the shape {brief(tensor.shape)}, and is declared {wanted}")
+        return cls(tensor.datatype, shape, tensor.elements)
+
+    @classmethod
+    def _from_array(cls, value: Any) -> "Tensor":
         if isinstance(value, np.ndarray) and value.dtype.kind in "SU":
             return cls("BYTES", list(value.shape), _strings(value.ravel().tolist()))
-        if isinstance(value, np.ndarray | torch.Tensor):
-            name = value.dtype.name if isinstance(value, np.ndarray) else str(value.dtype).split(".")[1]
-            if name not in _DATATYPES:
-                raise ValueError(f"is of {name}, for which the protocol has no datatype")
-            flat = value.reshape(-1)
-            if isinstance(flat, np.ndarray):
-                flat = torch.from_numpy(flat.astype(name))
-            return cls(_DATATYPES[name], list(value.shape), flat)
+        name = value.dtype.name if isinstance(value, np.ndarray) else str(value.dtype).split(".")[1]
+        if name not in _DATATYPES:
+            raise ValueError(f"is of {name}, for which the protocol has no datatype")
+        flat = value.reshape(-1)
+        if isinstance(flat, np.ndarray):
+            flat = torch.from_numpy(flat.astype(name))
+        return cls(_DATATYPES[name], list(value.shape), flat)
+
+    @classmethod
+    def _from_plain(cls, value: Any) -> "Tensor":
         shape, items = flatten(value)
+        if any(issubclass(kind, Named) for kind in set(map(type, items))):
+            items = list(map(unnamed, items))
         datatype = _datatype_of(items)
-        if datatype is None:
+        if datatype is None or not _holds_exactly(datatype, items):
             return cls("BYTES", [1], [documents.encode(value)])
-        if declared:
-            return cls.from_json(declared.datatype, shape or [1] * len(declared.shape), items)
         return cls.from_json(datatype, shape or [1], items)
 
+    def _as(self, datatype: str) -> "Tensor":
+        if datatype == self.datatype:
+            return self
+        if "BYTES" in (datatype, self.datatype):
+            raise ValueError(f"is {self.datatype}, which is not {datatype}")
+        converted = torch.empty(len(self.elements), dtype=_DTYPES[datatype])
+        for start in range(0, len(converted), _STEP):
+            piece = slice(start, start + _STEP)
+            converted[piece] = _numbers(self.elements[piece].tolist(), datatype)
+        return Tensor(datatype, self.shape, converted)
+
     def to_payload(self) -> Any:
-        if self.datatype != "BYTES":
-            return self.elements.reshape(self.shape)
-        nested = self.elements
-        for length in reversed(self.shape if nested else ()):
-            nested = [nested[start : start + length] for start in range(0, len(nested), length)]
-        return nested[0] if nested else []
+        if self.datatype == "BYTES":
+            return nested(self.elements, self.shape)
+        return self.elements.reshape(self.shape)
 
     def to_json(self) -> Any:
         return [item.decode() for item in self.elements] if self.datatype == "BYTES" else self.elements
@@ -98,11 +130,28 @@ def flatten(value: Any) -> tuple[list[int], list[Any]]:
     return shape, items
 
 
+def nested(items: list[Any], shape: list[int]) -> Any:
+    """The reverse of `flatten`."""
+    for depth in reversed(range(len(shape))):
+        length = shape[depth]
+        items = [items[row * length : (row + 1) * length] for row in range(math.prod(shape[:depth]))]
+    return items[0]
+
+
+def _as_lists(value: Any) -> Any:
+    """With Python's own values for tensors and numpy's scalars."""
+    if isinstance(value, list | tuple):
+        return list(map(_as_lists, value))
+    if isinstance(value, np.ndarray) and value.dtype.kind in "mM":  # `tolist` may drop the unit
+        return value
+    return value.tolist() if isinstance(value, _Array) else unnamed(value)
+
+
 def _checked_count(datatype: str, shape: list[int]) -> int:
     if len(shape) > NESTING_DEPTH or math.prod(filter(None, shape)) > _MAX_SPAN:
         raise ValueError(f"has the shape {brief(shape)}, which is too large")
     count = math.prod(shape)
-    if datatype == "BYTES" and count and sum(accumulate(shape, operator.mul)) > VALUE_COUNT:
+    if datatype == "BYTES" and sum(accumulate(shape, operator.mul)) > VALUE_COUNT:
         raise ValueError(f"has more than the {VALUE_COUNT:,} values that a payload holds")
     return count
 
@@ -116,6 +165,14 @@ def _datatype_of(items: list[Any]) -> str | None:
         "FP64": {int, float},
     }
     return next((datatype for datatype, allowed in choices.items() if types <= allowed), None)
+
+
+def _holds_exactly(datatype: str, items: list[Any]) -> bool:
+    if datatype == "INT64":
+        return bool(min(items) >= -(2**63) and max(items) < 2**63)
+    if datatype == "FP64":
+        return all(abs(item) <= _LARGEST_EXACT_INTEGER for item in items if type(item) is int)
+    return True
 
 
 def _require(items: list[Any], datatype: str, *allowed: type) -> None:

@@ -12,28 +12,35 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from disagg_transfer import AsyncClient, DisaggError, InvalidRequest
+from disagg_transfer.config import load_config
 from disagg_transfer.http import serve_routes
 
 Json = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=1)]
+Empty = Annotated[list[Any], msgspec.Meta(max_length=0)]
 DEFAULT_MAX_TOKENS = 256
+CONFIG_FILE = Path(__file__).with_name("pipeline.toml")
+MODEL = load_config(CONFIG_FILE).role("prefill").options["model"]
 
 
-class Part(msgspec.Struct):
+class Part(msgspec.Struct, forbid_unknown_fields=True):
     type: Literal["text"]
     text: str
 
 
-class Message(msgspec.Struct):
+class Message(msgspec.Struct, forbid_unknown_fields=True):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[Part]
+    # An earlier answer may come back with these.
+    annotations: Empty = []
+    tool_calls: Empty = []
 
     def plain(self) -> dict[str, str]:
         text = self.content if isinstance(self.content, str) else "\n".join(x.text for x in self.content)
         return {"role": "system" if self.role == "developer" else self.role, "content": text}
 
 
-class StreamOptions(msgspec.Struct):
+class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
     include_usage: bool = False
 
 
@@ -42,7 +49,7 @@ class Chat(msgspec.Struct, forbid_unknown_fields=True):
 
     model: str
     messages: list[Message]
-    max_tokens: Count = DEFAULT_MAX_TOKENS
+    max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
@@ -50,12 +57,23 @@ class Chat(msgspec.Struct, forbid_unknown_fields=True):
     n: Literal[1] = 1
     user: str = ""
 
+    def __post_init__(self) -> None:
+        if self.max_tokens and self.max_completion_tokens and self.max_tokens != self.max_completion_tokens:
+            raise ValueError("max_tokens and max_completion_tokens differ")
+
+
+def without_nulls(value: Any, depth: int = 3) -> Any:
+    """To OpenAI, null is the default. A message lies three deep."""
+    if isinstance(value, dict) and depth:
+        return {key: without_nulls(item, depth - 1) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and depth:
+        return [without_nulls(item, depth - 1) for item in value]
+    return value
+
 
 async def completions(body: Any, client: AsyncClient) -> Json | AsyncGenerator[Json | str, None]:
-    if isinstance(body, dict):  # to OpenAI, null is the default
-        body = {key: value for key, value in body.items() if value is not None}
     try:
-        chat = msgspec.convert(body, Chat)
+        chat = msgspec.convert(without_nulls(body), Chat)
     except ValueError as error:
         raise InvalidRequest(f"invalid or not supported: {error}") from None
     messages = [message.plain() for message in chat.messages]
@@ -63,11 +81,11 @@ async def completions(body: Any, client: AsyncClient) -> Json | AsyncGenerator[J
     opening = next((message for message in messages if message["role"] == "user"), None)
     call: Json = {
         "inputs": {"messages": messages},
-        "params": {"max_tokens": chat.max_completion_tokens or chat.max_tokens},
+        "params": {"max_tokens": chat.max_completion_tokens or chat.max_tokens or DEFAULT_MAX_TOKENS},
         "affinity": str(zlib.crc32(ascii(opening).encode())),
         "request_id": f"chatcmpl-{uuid.uuid4().hex}",
     }
-    heading = {"id": call["request_id"], "created": int(time.time()), "model": chat.model}
+    heading = {"id": call["request_id"], "created": int(time.time()), "model": MODEL}
     if chat.stream:
         return chunks(client, call, heading | {"object": "chat.completion.chunk"}, chat.stream_options)
     result = await client.run(**call)
@@ -83,15 +101,12 @@ async def chunks(
         return heading | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
 
     request = await client.submit(**call)
-    try:
-        # The role waits for the first token, since an error before any chunk still gets its own status.
-        first = {"role": "assistant"}
-        async for event in request.events():
-            yield chunk(first | {"content": event.value["text"]})
-            first = {}
-        result = await request.result()
-    finally:
-        await request.cancel()  # if the caller has hung up
+    # The role waits for the first token, since an error before any chunk still gets its own status.
+    first = {"role": "assistant"}
+    async for event in request.events():
+        yield chunk(first | {"content": event.value["text"]})
+        first = {}
+    result = await request.result()
     yield chunk({}, result["finish_reason"])
     if options.include_usage:
         yield heading | {"choices": [], "usage": usage(result)}
@@ -117,8 +132,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
-    config, routes = Path(__file__).with_name("pipeline.toml"), {"/v1/chat/completions": completions}
+    routes = {"/v1/chat/completions": completions}
     try:
-        serve_routes(config, routes, error_body=error_body, **vars(parser.parse_args()))
+        serve_routes(CONFIG_FILE, routes, error_body=error_body, **vars(parser.parse_args()))
     except DisaggError as error:
         sys.exit(str(error))

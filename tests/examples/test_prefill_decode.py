@@ -112,6 +112,7 @@ def test_openai_s_client_gets_a_whole_answer_and_goes_on_with_the_conversation(c
     tokens, text = expected[PROMPTS[0]]
     first = chat.create(**asking(PROMPTS[0], temperature=0, stop=None))
     assert (first.choices[0].message.content, first.choices[0].finish_reason) == (text, "stop")
+    assert first.model == "HuggingFaceTB/SmolLM2-135M-Instruct"
     assert (first.usage.completion_tokens, first.usage.prompt_tokens) == (len(tokens), 37)
 
     follow_up = {"role": "user", "content": [{"type": "text", "text": "And of Italy?"}]}
@@ -145,7 +146,10 @@ def test_a_stream_ends_with_done(front):
         ({"n": 2}, r"\$\.n"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"max_tokens": 100_000, "stream": True}, "leaves room"),
+        ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{"id": "a"}]}]}, "tool_calls"),
+        ({"messages": [{"role": "user", "content": "Hi", "name": "Ada"}]}, "name"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (asking("a " * 5000), "the cache holds 4096"),
     ],

@@ -73,6 +73,13 @@ def second(pipeline):
 
 
 @pytest.fixture
+def own(pipeline):
+    if "own" not in pipeline.processes:
+        pipeline.spawn("own", [sys.executable, "-m", "tests.http.routes", pipeline.config_file])
+    return FrontEnd(int(wait_for_log(pipeline, "own", r"serving http://127.0.0.1:(\d+)")[1]))
+
+
+@pytest.fixture
 def client(front):
     with triton.InferenceServerClient(f"127.0.0.1:{front.port}") as client:
         yield client
@@ -190,7 +197,7 @@ def test_curl_sends_a_file_as_bytes(front):
 
 def test_declared_inputs_are_checked_and_numbers_become_tensors(second):
     answer = second.ask("generate", {"prompt": "a", "rows": [1, 2], **doing("describe")})
-    assert answer.json["inputs"] == "{'prompt': 'a', 'rows': tensor([[1., 2.]], dtype=torch.float16)}"
+    assert answer.json["inputs"] == "{'prompt': ['a'], 'rows': tensor([[1., 2.]], dtype=torch.float16)}"
     wrong = {"name": "prompt", "datatype": "INT8", "shape": [1], "data": [1]}
     for route, body, cause in [
         ("generate", {}, "'prompt' is missing"),
@@ -249,6 +256,16 @@ def test_hanging_up_cancels_the_request(pipeline, front, route):
         pipeline.wait_for_request(route, "last_running")
         assert front.ask("generate", {"id": route}).status == 409
     pipeline.wait_for_request(route, "cancelled")
+
+
+def test_what_a_route_has_submitted_ends_with_a_hang_up_and_outlasts_an_answer(pipeline, own, tmp_path):
+    with own.begin("/wait", {"id": "waited", **doing("hold")}):
+        pipeline.wait_for_request("waited", "last_running")
+    pipeline.wait_for_request("waited", "cancelled")
+    assert own.ask("/leave", {"id": "left", **doing("hold", until=str(tmp_path / "go"))}).status == 200
+    pipeline.wait_for_request("left", "last_running")
+    (tmp_path / "go").touch()
+    pipeline.wait_for_request("left", "done")
 
 
 def test_a_stream_has_each_chunk_and_then_the_result_or_an_error(front):
