@@ -22,7 +22,7 @@ from disagg_transfer.wire.common import PHASES, Failure, Observer, Violation
 
 log = logging.getLogger(__name__)
 
-_NOT_WATCHED = "it yielded its answer and returned nothing, and `run` receives no events; use `submit`"
+_NOT_WATCHED = "it streamed its answer and its result is empty, and `run` receives no events; use `submit`"
 _HANDED_BACK = Failure("failed", "the job was handed back", kind="worker_lost")
 
 

@@ -84,7 +84,9 @@ async def serve(
     # One connection's fault must not end the others, and no books here can be wrong.
     asyncio.get_running_loop().set_exception_handler(None)
     torch.set_num_threads(1)  # the cores belong to the runners
-    async with AsyncClient(config.controller.address, key_file) as client:
+    async with AsyncClient(
+        config.controller.address, key_file, pipeline=config.name, insecure=config.security.insecure
+    ) as client:
         settings = uvicorn.Config(
             access.guard(build_app(client, config, own)),
             http=_Connection,

@@ -29,7 +29,7 @@ class Merged(Mapping[str, Any]):
         self._streamed = streamed
         self._ancestors = ancestors
         self._listed: KeysBySource = {**payloads, **in_parts}
-        self._answered: set[Any] = set()
+        self._answered: dict[Any, str | None] = {}  # each key that the job has asked for, and its source
 
     def __getitem__(self, key: str) -> Any:
         return self.holder(key)[key]
@@ -56,9 +56,17 @@ class Merged(Mapping[str, Any]):
 
     def refuse_early_answers(self, keys: Collection[str]) -> None:
         """Raises if the job has asked for one of these keys, before the writer turned out to have it."""
-        for key in self._answered.intersection(keys):
-            self._answered.discard(key)
+        for key in self._answered.keys() & keys:
+            del self._answered[key]
             self._source_of(key)
+
+    def refuse_unchecked_answers(self, writer: str) -> None:
+        for key, source in self._answered.items():
+            if source is None or writer not in self._ancestors[source]:
+                raise PayloadError(
+                    f"inputs[{key!r}] may come from role {writer}, whose stream this job has not read; "
+                    "read job.chunks(), or name the source in job.sources"
+                )
 
     def _source_of(self, key: str) -> str | None:
         """Of several sources that have the key, the one that comes after the others."""
@@ -72,8 +80,9 @@ class Merged(Mapping[str, Any]):
                 f"inputs[{key!r}] comes from {' and '.join(latest)}, and neither comes after the other; "
                 f"read job.sources[{latest[0]!r}][{key!r}]"
             )
-        self._answered.add(key)
-        return latest[0] if latest else None
+        source = latest[0] if latest else None
+        self._answered[key] = source
+        return source
 
     def _refusal(self, key: str, source: str, holders: list[str]) -> PayloadError:
         if source in self._in_parts:

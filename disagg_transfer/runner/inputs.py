@@ -70,13 +70,17 @@ class Inputs:
         self._late[source] = values
         if self._sources is not None:
             self._sources[source] = values
-        self.on_streamed(source, values)
 
     def on_streamed(self, writer: str, values: Values) -> None:
         """Raises if `job.inputs` has answered for one of these keys, which are the writer's after all."""
         self._streamed_keys.setdefault(writer, set()).update(values.keys())
         if isinstance(self._merged, Merged):
             self._merged.refuse_early_answers(values.keys())
+
+    def on_stream_unread(self, writer: str) -> None:
+        """Raises if `job.inputs` has answered for a key that the writer may have."""
+        if isinstance(self._merged, Merged):
+            self._merged.refuse_unchecked_answers(writer)
 
     def merged(self) -> Values | Merged:
         if self._merged is not None:

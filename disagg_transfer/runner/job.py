@@ -78,6 +78,7 @@ class Job:
         self.rank = connection.rank
         self.ranks = connection.settings.ranks
         self.part = offer.part
+        self._has_stream = offer.has_stream
         on_pages = partial(connection.caches.on_loaded, weakref.ref(self))
         self._inputs = Inputs(
             inputs, connection.graph, (connection.settings.device, self.rank, self.ranks, on_pages)
@@ -229,6 +230,11 @@ class Job:
             self._connection.caches.before_result(self)
         if not self._may_go_on():
             return None
+        if self._has_stream and not self._reader:
+            graph = self._connection.graph
+            writer = graph.roles[self._connection.settings.role].writer
+            assert writer is not None
+            self._inputs.on_stream_unread(graph.name(writer))
         return self._write(self._writer.pack_output, output, self.part, self._empties, began)
 
     def _finish_with(self, packed: PackedOutput | None) -> None:

@@ -96,6 +96,7 @@ class Reader:
             flow.chunks.popleft()
             self._untold_bytes += _UNTOLD_BYTES if data is None else len(data) + STREAMED_OVERHEAD_BYTES
         self._count += count
+        opened = chunks.copy()
         if self._count == flow.end_at:
             if taken[-1] != b"":
                 self._inputs.add_late(self._writer, chunks.pop())
@@ -103,6 +104,8 @@ class Reader:
         if self._untold_bytes >= self._tell_after_bytes:
             self._untold_bytes = 0
             connection.outlet.send(local.Consumed(self._job, self._count))
+        for values in opened:  # last, since it may raise
+            self._inputs.on_streamed(self._writer, values)
         return chunks
 
     def _open(self, sequence: int, data: bytes | None) -> Values:

@@ -74,6 +74,18 @@ def test_a_key_that_was_read_too_early_fails_the_stream_s_end(answer, ask):
         answer(STREAMED, lambda job: [ask(job.inputs), len(list(job.chunks()))])
 
 
+@pytest.mark.parametrize("ask", QUESTIONS.values(), ids=QUESTIONS)
+def test_a_reader_that_ignores_its_stream_cannot_answer_from_its_inputs(answer, ask):
+    with pytest.raises(PayloadError, match=r"may come from role redact.*job\.sources"):
+        answer(STREAMED, lambda job: ask(job.inputs))
+    assert answer(STREAMED, lambda job: job.sources["@client"]["text"]) == "secret"
+
+
+def test_a_chunk_s_key_counts_as_its_writer_s(answer):
+    with pytest.raises(PayloadError, match=r"inputs\['progress'\] comes from role redact"):
+        answer(STREAMED, lambda job: [job.inputs.get("progress"), len(next(job.chunks()))])
+
+
 def test_other_keys_and_the_sources_can_be_read(answer):
     def read(job):
         found = [job.inputs["language"], job.inputs.get("absent"), job.sources["@client"]["text"]]

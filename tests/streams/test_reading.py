@@ -44,7 +44,7 @@ def test_a_reader_starts_at_the_end_of_a_writer_that_streams_nothing(pair):
     request = pair.submit({"tokens": 0})
     reader = pair.take("b")
     assert (list(reader.chunks()), dict(reader.inputs), dict(reader.sources["a"])) == ([], {}, {"tokens": 0})
-    with pytest.raises(KeyError, match="'tokens' is not among the keys"):
+    with pytest.raises(PayloadError, match="comes from role a, which writes this job's stream"):
         reader.inputs["tokens"]
     reader.finish({})
     request.result()
