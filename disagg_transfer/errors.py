@@ -52,6 +52,10 @@ class Restarted(DisaggError):
         self.role = role
 
 
+class Lost(DisaggError):
+    """A payload that had been acknowledged is gone."""
+
+
 class RequestFailed(DisaggError):
     """The request ended in an error. `kind` is handler, worker_lost, transfer, corrupt or invalid."""
 

@@ -23,7 +23,7 @@ class Records:
         self.read_at = np.zeros(page_count, np.int64)  # a count of reads, which orders the pages
         self.sealed: OrderedDict[int, None] = OrderedDict()  # the longest unread first
         self._parents: dict[int, tuple[int, int]] = {}  # the page before it in its table, and that one's life
-        self._reads = 0
+        self.reads = 0
 
     def slots_of(self, pages: Numbers) -> Numbers:
         """Those whose bytes are guarded."""
@@ -77,8 +77,8 @@ class Records:
 
     def note_read(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self._reads += 1
-            self.read_at[page], self.sealed[page] = self._reads, None
+            self.reads += 1
+            self.read_at[page], self.sealed[page] = self.reads, None
             self.sealed.move_to_end(page)
 
     def longest_unread(self, pages: Numbers | None, count: int) -> Numbers:

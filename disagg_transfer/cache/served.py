@@ -1,5 +1,6 @@
 """A canary in a runner: it fails jobs, guards their results, and follows pages into and out of payloads."""
 
+import math
 import time
 from collections import Counter
 from functools import partial
@@ -19,6 +20,14 @@ from disagg_transfer.wire.common import Violation
 
 STALLED_AFTER_S = 30.0
 _SELF_TEST_EVERY_STEPS = 100
+_NEVER = 2**62
+
+
+class _AnyJob:
+    """Has the checks that name no job of this runner. Any job that was open may rest on their pages."""
+
+
+_ANY_JOB = _AnyJob()
 
 
 class Service(Protocol):
@@ -35,6 +44,8 @@ class ServedCanary(CacheCanary):
         super().__init__(cache, **options)
         self._service = service
         self._last_tables = WeakKeyDictionary[Any, tuple[int, list[Table]]]()  # by job, with their step
+        self._reads_before_step = 0
+        self._unnamed_check_at = -math.inf
         self._views: dict[Layer, Layer | None] = {}  # the watched layer in which each lies
         self._digesters: dict[Layer, Digester] = {}
         self._last_sent: tuple[int, int, bytes] | None = None
@@ -46,6 +57,7 @@ class ServedCanary(CacheCanary):
     def step(self) -> list[Any]:
         if self._counts["steps"] % _SELF_TEST_EVERY_STEPS == 0 and self._mode != "off":
             self._test_itself()
+        self._reads_before_step = self._records.reads
         failed, self._unstepped_since = super().step(), None
         self._service.on_step()
         return failed
@@ -63,15 +75,33 @@ class ServedCanary(CacheCanary):
         return "" if self._sees_changes else "the cache canary's digests missed a change that it made itself"
 
     @locked
-    def before_result(self, job: Any) -> None:
-        """Reads all that the job last checked, whatever the budget, and waits for the results."""
-        _, tables = self._last_tables.pop(job, (0, []))
+    def read_pages_of(self, job: Any) -> None:
+        """All that the job last checked, whatever the budget. It waits for the results."""
         records = self._records
-        for table in tables:
+        for table in self._tables_of(job):
             still_held = table.slots[records.chains[table.slots] == table.chains] // records.page_tokens
             self._read_for(job, np.unique(still_held))
         self._collect(through_step=self._counts["steps"])
+
+    @locked
+    def before_result(self, job: Any) -> None:
+        self.read_pages_of(job)
+        self._last_tables.pop(job, None)
         self._checks[:] = [check for check in self._checks if check.job is not job]
+
+    @locked
+    def vouches_for(self, job: Any) -> bool:
+        """Whether the last step has read all the job's pages, after the forward pass that used them."""
+        tables = self._tables_of(job)
+        if not tables:
+            return True
+        if self._checks or any(
+            self._records.read_at[each.pages].min(initial=_NEVER) <= self._reads_before_step
+            for each in tables
+        ):
+            return False
+        self._collect(through_step=self._counts["steps"])
+        return True
 
     @locked
     def holds(self, pages: Selection) -> bool:
@@ -89,6 +119,12 @@ class ServedCanary(CacheCanary):
         return bytes([pages.dim]) + self._read_whole(pages).result().tobytes()
 
     @locked
+    def are_sound(self, pages: Selection) -> bool:
+        self._read(pages.pages)
+        self._collect(through_step=self._counts["steps"])
+        return self.damaged_pages.isdisjoint(pages.pages.tolist())
+
+    @locked
     def on_loaded(self, pages: Selection, sent: bytes, job: Any) -> None:
         if sent[0] == pages.dim and len(sent) == 1 + 8 * len(pages.pages):
             lives = self._records.lives[pages.pages]
@@ -98,15 +134,32 @@ class ServedCanary(CacheCanary):
 
     def _add(self, check: Check) -> None:
         super()._add(check)
-        if type(check.job).__weakrefoffset__:  # not None, or a name that stands for a job
-            step, tables = self._last_tables.get(check.job, (-1, []))
-            now = self._counts["steps"]
-            self._last_tables[check.job] = now, [*tables, check.table] if step == now else [check.table]
+        job = check.job if hasattr(check.job, "_on_damage") else _ANY_JOB
+        step, tables = self._last_tables.get(job, (-1, []))
+        now = self._counts["steps"]
+        self._last_tables[job] = now, [*tables, check.table] if step == now else [check.table]
+        if job is _ANY_JOB:
+            self._unnamed_check_at = time.perf_counter()
+        elif step != now:
+            for table in tables:
+                self._read_those_left_behind(job, table.pages, check.table.pages)
+
+    def _read_those_left_behind(self, job: Any, before: Numbers, now: Numbers) -> None:
+        """As by a sliding window. The job's tokens so far rest on them, and its end would not read them."""
+        if before.tobytes() != now[: len(before)].tobytes():
+            pages = np.setdiff1d(before, now)
+            self._read(pages, [Check(job, Table(pages, pages, 0, pages[:0], pages[:0]), None)])
+
+    def _tables_of(self, job: Any) -> list[Table]:
+        owners = (job, _ANY_JOB) if job._began <= self._unnamed_check_at else (job,)
+        return [table for each in owners for table in self._last_tables.get(each, (0, []))[1]]
 
     def _open_checks(self) -> list[Check]:
         """A job may give its pages back before it finishes."""
         earlier = (
-            Check(job, table, None) for job, (_, tables) in self._last_tables.items() for table in tables
+            Check(None if job is _ANY_JOB else job, table, None)
+            for job, (_, tables) in self._last_tables.items()
+            for table in tables
         )
         return [*self._checks, *earlier]
 

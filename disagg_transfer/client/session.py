@@ -17,7 +17,7 @@ from disagg_transfer.errors import DisaggError, RequestCancelled, RequestFailed,
 from disagg_transfer.logs import about
 from disagg_transfer.payload.format import Buffer
 from disagg_transfer.wire import client as wire
-from disagg_transfer.wire.common import Fetch, Fetched, Message
+from disagg_transfer.wire.common import Fetch, Fetched, Message, Violation
 from disagg_transfer.wire.downloads import Download, Downloads
 
 log = logging.getLogger(__name__)
@@ -163,7 +163,9 @@ class Session:
                 call.reply.set_result(message.value)
 
     def _on_answer(self, submission: Submission, answer: _Answer) -> None:
-        if isinstance(answer, wire.Result):
+        if isinstance(answer, wire.Result) and submission.awaits_restart:  # it ended before it heard
+            self._send(submission)
+        elif isinstance(answer, wire.Result):
             if answer.payload.data is None:
                 self._download(submission, answer)
             else:
@@ -171,13 +173,36 @@ class Session:
         elif isinstance(answer, wire.Accepted):
             submission.on_accepted()
         elif isinstance(answer, wire.Event):
-            submission.on_event(answer)
-            self.acknowledge(submission)
+            self._on_event(submission, answer)
         elif answer.failure.kind == "corrupt" and not answer.failure.worker:
             # The input was damaged on its way.
             self._send_again_or_fail(submission, answer.failure.to_error())
         else:
             self._settle(submission, answer.failure.to_error())
+
+    def _on_event(self, submission: Submission, event: wire.Event) -> None:
+        if submission.awaits_restart:
+            return
+        violation = submission.check_event(event)
+        if violation and self._reject(submission, violation, "controller"):
+            submission.awaits_restart = True
+            if not self._has_attempts_left(submission):
+                self._give_up(
+                    submission, RequestFailed(f"an event was damaged: {violation}", "corrupt", event.role)
+                )
+        else:
+            submission.on_event(event)
+            self.acknowledge(submission)
+
+    def _reject(self, submission: Submission, violation: Violation, peer: str) -> bool:
+        """False if the canary only logs."""
+        assert self._connection.welcome
+        violation.request_id = submission.request_id
+        violation.worker = "client"
+        violation.peer = peer
+        log.error("%s", violation, extra=about(submission.request_id))
+        self._connection.send(wire.Reject(submission.token, violation))
+        return self._connection.welcome.canary_mode == "raise"
 
     def _download(self, submission: Submission, result: wire.Result) -> None:
         data = np.empty(result.payload.size, np.uint8).data
@@ -195,26 +220,25 @@ class Session:
     def _on_result(self, submission: Submission, result: wire.Result, data: Buffer) -> None:
         welcome = self._connection.welcome
         assert welcome
-        violation = submission.check(result.payload, data, welcome)
-        if violation:
-            violation.request_id = submission.request_id
-            violation.worker, violation.peer = "client", result.worker
-            log.error("%s", violation, extra=about(submission.request_id))
-            self._connection.send(wire.Reject(submission.token, violation))
-        if not violation or welcome.canary_mode != "raise":
-            submission.events.on_result(result.attempts)
-            self._settle(submission, data)
-        else:
+        violation = submission.check(result, data, welcome)
+        if violation and self._reject(submission, violation, result.worker):
             error = RequestFailed(str(violation), "corrupt", welcome.roles[-1], result.worker)
             self._send_again_or_fail(submission, error)
+        else:
+            submission.events.on_result(result.attempts)
+            self._settle(submission, data)
 
     def _send_again_or_fail(self, submission: Submission, error: DisaggError) -> None:
-        assert self._connection.welcome
-        submission.rejections += 1
-        if submission.rejections < (submission.max_attempts or self._connection.welcome.max_attempts):
+        if self._has_attempts_left(submission):
             self._send(submission)
         else:
             self._settle(submission, error)
+
+    def _has_attempts_left(self, submission: Submission) -> bool:
+        """After one more that was lost to damage."""
+        assert self._connection.welcome
+        submission.rejections += 1
+        return submission.rejections < (submission.max_attempts or self._connection.welcome.max_attempts)
 
     def _tick(self) -> None:
         """Waits are counted in ticks, so that a busy loop blames the controller for nothing."""

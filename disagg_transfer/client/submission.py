@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from disagg_transfer.arguments import checked_count, checked_id, checked_priority, checked_timeout
 from disagg_transfer.canary.checksums import checksums_of, inline_checksum, is_sampled
 from disagg_transfer.canary.seal import check_whole, signed
+from disagg_transfer.canary.small_values import checksum_for_client, mismatch, params_checksum
 from disagg_transfer.client.events import Events
 from disagg_transfer.errors import DisaggError, PayloadError, RequestCancelled
 from disagg_transfer.limits import BACKLOG_BYTES, INLINE_BYTES
@@ -80,6 +81,8 @@ class Submission:
         self._outcome: Buffer | DisaggError | None = None
         self._result: dict[str, Any] | None = None
         self.events = Events()
+        self._events_checksum = 0
+        self.awaits_restart = False  # an event was damaged, so none counts until the request is accepted anew
         self._readers: set[object] = set()  # open iterators over its events
         self._result_waiters, self._read_at = 0, 0.0
         self._waiters: list[asyncio.Future[None]] = []
@@ -108,10 +111,13 @@ class Submission:
             self._priority,
             self._affinity,
             self._worker,
+            params_checksum(self.token, self._params) if self._params else None,
         )
 
-    def check(self, result: Parcel, data: Buffer, welcome: wire.Welcome) -> Violation | None:
-        seal = result.seal
+    def check(self, result: wire.Result, data: Buffer, welcome: wire.Welcome) -> Violation | None:
+        seal = result.payload.seal
+        if violation := mismatch(result.events_checksum, self._events_checksum):
+            return violation
         if seal is None:
             return (
                 None if welcome.canary_mode == "off" else Violation("seal", expected="a seal", found="none")
@@ -120,7 +126,14 @@ class Submission:
 
     def on_accepted(self) -> None:
         self.accepted = True
+        self._events_checksum = 0
+        self.awaits_restart = False
         self._wake()
+
+    def check_event(self, event: wire.Event) -> Violation | None:
+        found = checksum_for_client(self._events_checksum, event.role, event.attempt, event.value)
+        self._events_checksum = found if event.checksum is None else event.checksum
+        return mismatch(event.checksum, found)
 
     def on_event(self, event: wire.Event) -> None:
         self.events.on_event(event)

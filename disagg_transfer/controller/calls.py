@@ -102,6 +102,13 @@ class Calls:
                 failure = replace(failure, worker=worker.name, role=worker.role.name)
             self._settle(caller, failure)
 
+    def on_unclaimed(self, worker: Worker, message: wire.Unclaimed) -> None:
+        """If its daemon dies, the next one of that name is told what was lost."""
+        if message.is_due:
+            worker.unclaimed_keys.add(message.key)
+        else:
+            worker.unclaimed_keys.discard(message.key)
+
     def on_worker_gone(self, worker: Worker) -> None:
         for id, (_, caller) in list(self.open.items()):
             self.on_settled(

@@ -8,10 +8,12 @@ from xxhash import xxh3_64_intdigest
 
 from disagg_transfer.basics import Clock
 from disagg_transfer.canary.seal import check_whole
+from disagg_transfer.canary.small_values import mismatch, params_checksum
 from disagg_transfer.config import Config
 from disagg_transfer.config.graph import CLIENT, Graph
 from disagg_transfer.config.values import format_size
 from disagg_transfer.controller.buffer import Buffer, Client
+from disagg_transfer.controller.health import Health
 from disagg_transfer.controller.outcomes import Outcomes, input_is_damaged
 from disagg_transfer.controller.requests import Request, Requests
 from disagg_transfer.controller.scheduler import Scheduler
@@ -50,6 +52,7 @@ class Clients:
         buffer: Buffer,
         scheduler: Scheduler,
         outcomes: Outcomes,
+        health: Health,
         clock: Clock,
         ids: Iterator[int],
         outbox: Outbox,
@@ -57,6 +60,7 @@ class Clients:
         self._config, self._graph, self._requests, self._buffer = config, graph, requests, buffer
         self._workers, self._scheduler, self._outcomes = workers, scheduler, outcomes
         self._clock, self._ids, self._outbox = clock, ids, outbox
+        self._health = health
         self.by_peer: dict[Hashable, Client] = {}
         self.closing = False  # no request is accepted any more
         self._first = {index: Portion(index) for index in graph.followers[CLIENT]}
@@ -91,6 +95,16 @@ class Clients:
         if refusal := self._refusal(client, submit, size):
             self._outbox.append((client.peer, wire.Failed(submit.token, refusal)))
             return
+        checksum = None if self._config.canary.mode == "off" else params_checksum(submit.token, submit.params)
+        if checksum is not None and (violation := mismatch(submit.params_checksum, checksum)):
+            violation.request_id = submit.request_id
+            violation.worker = "controller"
+            violation.peer = "client"
+            self._health.record(violation)
+            if self._config.canary.mode == "raise":  # naming no worker asks the client to send it again
+                failure = Failure("failed", f"`params` was damaged on its way: {violation}", "corrupt")
+                self._outbox.append((client.peer, wire.Failed(submit.token, failure)))
+                return
         settings, roles, now = self._config.controller, self._graph.roles, self._clock.now
         input = Output(None, [], self._first, closed=False)
         request = client.requests[submit.token] = Request(
@@ -110,6 +124,7 @@ class Clients:
             affinity=xxh3_64_intdigest(submit.affinity.encode()) if submit.affinity else 0,
             pin=(self._workers.by_name[submit.worker].role.index, submit.worker) if submit.worker else None,
             unread_bytes=0 if submit.paces else None,
+            params_checksum=checksum,
         )
         request.tasks = [[Task(request, role)] for role in roles]
         self._buffer.input_bytes += size
@@ -121,6 +136,17 @@ class Clients:
         input.chunks.append(Chunk(input, 0, chunk, chunk.seal.digest if chunk.seal else 0, staged))
         if not staged:
             self._accept(client, request)
+
+    def on_reject(self, client: Client, reject: wire.Reject) -> None:
+        """If the request is still active, one of its events was damaged."""
+        self._health.record(reject.violation)
+        request = client.requests.get(reject.token)
+        if not request:
+            self.on_withdraw(client, reject)
+        elif self._config.canary.mode == "raise" and not request.pending:
+            request.unread_bytes = None if request.unread_bytes is None else 0
+            self._tell_accepted(client, request)
+            self._scheduler.start_over(request)
 
     def on_withdraw(self, client: Client, message: wire.Withdraw | wire.Reject) -> None:
         if request := client.requests.get(message.token):
@@ -208,10 +234,14 @@ class Clients:
             return
         request.input.closed = True
         if request.watch:
-            self._outbox.append((client.peer, wire.Accepted(request.token)))
+            self._tell_accepted(client, request)
         if client.suspended:
             client.suspended[request] = None
         self._scheduler.advance(request, self._first)
+
+    def _tell_accepted(self, client: Client, request: Request) -> None:
+        request.events_checksum = None if self._config.canary.mode == "off" else 0
+        self._outbox.append((client.peer, wire.Accepted(request.token)))
 
     def _read_keys(self, request: Request) -> Failure | None:
         """For the first roles' `when`. The input is checked first, since damage could skip a role."""
@@ -245,7 +275,7 @@ class Clients:
         client.input_bytes += request.charged_bytes
         request.unread_bytes = 0 if submit.paces else None
         if submit.watch:
-            self._outbox.append((client.peer, wire.Accepted(request.token)))
+            self._tell_accepted(client, request)
         if earlier is not client and request.emitted:  # events may have gone down with the old connection
             self._scheduler.start_over(request)
         self._scheduler.advance(request, self._first)

@@ -23,6 +23,7 @@ from disagg_transfer.controller.buffer import Buffer, Client
 from disagg_transfer.controller.calls import Calls, no_such_worker
 from disagg_transfer.controller.changes import Changes
 from disagg_transfer.controller.clients import Clients
+from disagg_transfer.controller.confirmations import Confirmations
 from disagg_transfer.controller.drains import Drains
 from disagg_transfer.controller.generations import Generations
 from disagg_transfer.controller.health import Health
@@ -84,7 +85,7 @@ class ControllerCore:
         )
         self.outcomes = outcomes = Outcomes(scheduler, placements, health, outbox, observer)
         self.clients = clients = Clients(
-            config, graph, requests, workers, buffer, scheduler, outcomes, clock, ids, outbox
+            config, graph, requests, workers, buffer, scheduler, outcomes, health, clock, ids, outbox
         )
         self.calls = calls = Calls(workers.by_name, placements, clock, ids, outbox)
         reconciling = Reconciling(graph, generations, requests, placements, scheduler, clock, ids, outbox)
@@ -95,13 +96,14 @@ class ControllerCore:
         self._mixed: set[str] = set()  # roles whose workers are known to run different code
         self.drains = Drains(requests, placements, scheduler, clock, outbox)
         self._stalls = Stalls(graph, placements, scheduler, outcomes.totals, clock, outbox)
-        streams = Streams(scheduler, buffer, outcomes.totals, clock, outbox, observer)
+        streams = Streams(graph, scheduler, buffer, outcomes, clock, outbox, observer)
+        self.confirmations = confirmations = Confirmations(outcomes, ids, outbox)
         self._excused_until = 0.0  # a worker that is lost before then gave up on a stalled controller
         self._from_client: dict[type, Callable[[Client, Any], None]] = {
             from_client.Submit: clients.on_submit,
             from_client.Read: streams.on_read,
             from_client.Withdraw: clients.on_withdraw,
-            from_client.Reject: self._on_reject,
+            from_client.Reject: clients.on_reject,
             from_client.Cancel: self._on_cancel,
             from_client.Status: self._on_status,
             from_client.Trace: self._on_trace,
@@ -127,7 +129,9 @@ class ControllerCore:
             from_worker.Streaming: streams.on_streaming,
             from_worker.Received: streams.on_received,
             from_worker.Staging: scheduler.head_starts.on_staging,
-            from_worker.Done: outcomes.on_done,
+            from_worker.Watched: confirmations.on_watched,
+            from_worker.Confirmed: confirmations.on_confirmed,
+            from_worker.Done: confirmations.on_done if graph.has_streams else outcomes.on_done,
             from_worker.Ended: outcomes.on_ended,
             from_worker.Checked: outcomes.on_checked,
             from_worker.Report: self._on_report,
@@ -143,6 +147,7 @@ class ControllerCore:
             from_worker.Forward: calls.on_forward,
             from_worker.Landed: calls.on_landed,
             from_worker.Verdict: calls.on_verdict,
+            from_worker.Unclaimed: calls.on_unclaimed,
             from_worker.Settled: calls.on_settled,
             Fetch: lambda worker, fetch: outbox.append((worker.peer, buffer.answer(fetch))),
             Fetched: clients.on_result_fetched,
@@ -168,6 +173,8 @@ class ControllerCore:
             elif (worker := self.workers.by_peer.get(peer)) and (on_worker := self._from_worker.get(kind)):
                 worker.silent_s = 0.0
                 on_worker(worker, message)
+                if self.confirmations.held:
+                    self.confirmations.review()
                 if worker.held_flushes and worker.gone_at is None:
                     self.calls.release_flushes(worker)
                     self.scheduler.dispatch(self.placements[worker.role.index])
@@ -226,6 +233,7 @@ class ControllerCore:
         self.clients.tick(TICK_S)
         self.requests.forget_old(now)
         self.wake(now)
+        self.confirmations.review()
         self.drains.tick(TICK_S)
         self._stalls.tick()
         self.rollouts.review()
@@ -365,10 +373,6 @@ class ControllerCore:
 
     def _reply(self, client: Client, call: from_client.Call, value: Any) -> None:
         self.outbox.append((client.peer, from_client.Reply(call.call, value)))
-
-    def _on_reject(self, client: Client, reject: from_client.Reject) -> None:
-        self.clients.on_withdraw(client, reject)
-        self.health.record(reject.violation)
 
     def _on_cancel(self, client: Client, call: from_client.Cancel) -> None:
         active = list(self.requests.active_by_id.get(call.request_id, ()))

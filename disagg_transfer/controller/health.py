@@ -23,7 +23,9 @@ _LONGEST_REST_S = 30.0
 
 class Health:
     def __init__(self, placements: list[Placement], clock: Clock, canary_mode: str) -> None:
-        self._placements, self._clock, self._counts_strikes = placements, clock, canary_mode == "raise"
+        self._placements = placements
+        self._clock = clock
+        self.raises = canary_mode == "raise"
         self.violations: deque[Violation] = deque(maxlen=KEPT_VIOLATIONS)
         self.violations_total = 0
 
@@ -36,7 +38,7 @@ class Health:
     def strike(self, worker: Worker) -> None:
         """It is to blame for a violation."""
         now, strikes = self._clock.now, worker.strikes
-        if worker.gone_at is None and self._counts_strikes:
+        if worker.gone_at is None and self.raises:
             strikes.append(now)
             if len(strikes) >= STRIKES and strikes.pop(0) > now - STRIKES_WITHIN_S:
                 self._bench(worker, BENCHED_FOR_S, "keeps producing violations")

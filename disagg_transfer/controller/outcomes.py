@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from disagg_transfer.basics import Entity
 from disagg_transfer.canary.seal import check_whole
+from disagg_transfer.canary.small_values import mismatch
 from disagg_transfer.controller import copies, lookahead
 from disagg_transfer.controller.health import Health
 from disagg_transfer.controller.placement import Placement, fits, may_join
@@ -23,6 +24,7 @@ from disagg_transfer.wire.common import PHASES, Failure, Observer, Violation
 log = logging.getLogger(__name__)
 
 _NOT_WATCHED = "it streamed its answer and its result is empty, and `run` receives no events; use `submit`"
+_DAMAGE_BESIDE_INPUTS = ("bad_cache", "bad_pages", "bad_message")
 _HANDED_BACK = Failure("failed", "the job was handed back", kind="worker_lost")
 
 
@@ -56,6 +58,8 @@ class Outcomes:
         placement = self._placements[index]
         if job and job.started_at is None:
             scheduler.on_started(worker, done)
+        if job and done.events_checksum is not None:
+            self.check_events(job, done.events_checksum, job.events_checksum)
         lookahead.pace(worker, done.timings, placement)
         self._health.on_job_ended(worker, failed=False)
         if job and (task := scheduler.close(job, "done")):
@@ -96,6 +100,27 @@ class Outcomes:
                 self._health.on_job_ended(worker, failed=True)
             self._end(job, ended)
         self._scheduler.dispatch(self._placements[worker.role.index])
+
+    def check_events(self, job: Assignment, expected: int | None, found: int) -> None:
+        """After damage the job is wanted no more, and runs again. The events before the damage stand."""
+        task = job.task
+        if not (task and (violation := mismatch(expected, found))):
+            return
+        request = task.request
+        violation.request_id = request.id
+        violation.worker = "controller"
+        violation.peer = job.worker.name
+        self._health.record(violation)
+        if not self._health.raises:
+            return
+        self._health.strike(job.worker)
+        task.charges += 1
+        if task.charges >= request.max_attempts:
+            failure = Failure("failed", str(violation), "corrupt", task.role.name, job.worker.name)
+            self._scheduler.finish(request, failure)
+        else:
+            self.totals[task.role.index].retries["corrupt"] += 1
+            self._scheduler.run_again(task)
 
     def on_checked(self, worker: Worker, checked: wire.Checked) -> None:
         if chunk := worker.staged.get(checked.ticket):
@@ -139,7 +164,7 @@ class Outcomes:
         if retry == "crashed" and ended.open_jobs > 1:
             # Any of them may be the killer. None is charged until halving has left it alone.
             task.group_limit = max(min(task.group_limit or ended.open_jobs, ended.open_jobs) // 2, 1)
-        elif retry in ("crashed", "charged", "bad_cache", "bad_pages"):
+        elif retry in ("crashed", "charged", *_DAMAGE_BESIDE_INPUTS):
             task.charges += 1
             task.avoid += (worker,)
         task.alone |= retry == "alone"
@@ -148,7 +173,7 @@ class Outcomes:
             task.chunk_bytes = ended.chunk_bytes or task.chunk_bytes
             retry = retry if placement.too_small(task) else "free"
         chunk, job.path = task.used[ended.input], ended.path or job.path
-        is_bad_input = failure.kind == "corrupt" and retry not in ("bad_cache", "bad_pages")
+        is_bad_input = failure.kind == "corrupt" and retry not in _DAMAGE_BESIDE_INPUTS
         if is_bad_input and chunk.output is request.input and input_is_damaged(request):
             request.abandoned = True  # only the client has a good copy; naming no worker asks it for that
             self._scheduler.finish(request, replace(failure, role=role))

@@ -54,6 +54,8 @@ class Request(Entity):
     workers: set[Worker] = set()  # that it has been assigned to
     held_input: Held | None = None
     held_result: Held | None = None
+    params_checksum: int | None = None  # these two are None with the canary off
+    events_checksum: int | None = None  # of those that its client has been sent since Accepted
     emitted: bool = False
     unread_bytes: int | None = None  # of its events, if its client paces them
     outcome: str = ""  # one of OUTCOMES, once it is over

@@ -185,8 +185,10 @@ class Scheduler:
         assign.version = version
         self._outbox.append((worker.peer, assign))
         job.unread_bytes = len(request.params)
-        if task.emitted and task.emitted.values:
+        assign.params_checksum = request.params_checksum or None
+        if task.emitted and task.emitted.values and task.emitted.resumable:
             assign.events = task.emitted.values.copy()
+            assign.events_checksum = None if request.events_checksum is None else task.emitted.checksum
             job.unread_bytes += task.emitted.size_bytes
         for chunk in task.inputs:
             if chunk.output.streamed is not None:
@@ -488,6 +490,8 @@ class Scheduler:
             client.results[request.token] = held
             payload = Parcel(payload.size, payload.seal, ticket=held.ticket)
         result = to_client.Result(request.token, payload, maker.name)
+        if request.watch:
+            result.events_checksum = request.events_checksum
         for tasks, count in zip(request.tasks, request.attempts, strict=True):
             if (task := tasks[0]).state == "done" and count < 2:
                 continue

@@ -5,8 +5,10 @@ the pace of its client.
 """
 
 from disagg_transfer.basics import Clock
+from disagg_transfer.canary.small_values import chained_checksum, checksum_for_client
+from disagg_transfer.config.graph import Graph
 from disagg_transfer.controller.buffer import Buffer, Client
-from disagg_transfer.controller.outcomes import Totals
+from disagg_transfer.controller.outcomes import Outcomes
 from disagg_transfer.controller.requests import Request
 from disagg_transfer.controller.scheduler import Scheduler
 from disagg_transfer.controller.tasks import Assignment, Emissions, Task
@@ -22,14 +24,18 @@ _KEPT_OVERHEAD_BYTES = 48
 class Streams:
     def __init__(
         self,
+        graph: Graph,
         scheduler: Scheduler,
         buffer: Buffer,
-        totals: list[Totals],
+        outcomes: Outcomes,
         clock: Clock,
         outbox: Outbox,
         observer: Observer | None,
     ) -> None:
-        self._scheduler, self._buffer, self._totals = scheduler, buffer, totals
+        self._graph = graph
+        self._scheduler = scheduler
+        self._buffer = buffer
+        self._outcomes = outcomes
         self._clock, self._outbox, self._observer = clock, outbox, observer
 
     def on_streaming(self, worker: Worker, message: wire.Streaming) -> None:
@@ -50,14 +56,24 @@ class Streams:
 
     def on_emitted(self, worker: Worker, message: wire.Emitted) -> None:
         job = worker.jobs.get(message.job)
+        if job and message.checksum is not None:
+            found = chained_checksum(job.events_checksum, message.value)
+            job.events_checksum = message.checksum
+            self._outcomes.check_events(job, message.checksum, found)
         if not (job and (task := job.task)):
             return
         request, size = task.request, len(message.value) + STREAMED_OVERHEAD_BYTES
         if request.watch and request.client:
-            request.emitted, attempt = True, self._remember(task, job.attempt, message.value)
+            request.emitted = True
+            attempt = self._remember(task, job.attempt, message)
             if request.unread_bytes is not None:
                 request.unread_bytes += len(message.value)
             event = to_client.Event(request.token, worker.role.name, attempt, message.value)
+            if request.events_checksum is not None:
+                event.checksum = checksum_for_client(
+                    request.events_checksum, event.role, attempt, event.value
+                )
+                request.events_checksum = event.checksum
             self._outbox.append((request.client.peer, event))
         if message.streamed:
             if not job.streamed_bytes:
@@ -78,22 +94,27 @@ class Streams:
             job.read_bytes = job.streamed_bytes
             self._outbox.append((job.worker.peer, wire.ClientRead(job.id, job.read_bytes)))
 
-    def _remember(self, task: Task, attempt: int, value: bytes) -> int:
+    def _remember(self, task: Task, attempt: int, message: wire.Emitted) -> int:
         """Returns the attempt that the client knows this job's events by."""
         if not task.emitted or task.emitted.latest_attempt != attempt:
             self._buffer.forget_events(task)
             task.emitted = Emissions(attempt, attempt)
-        emitted, size = task.emitted, len(value) + _KEPT_OVERHEAD_BYTES
+        emitted = task.emitted
+        emitted.resumable = message.resumable
+        size = len(message.value) + _KEPT_OVERHEAD_BYTES
+        if self._graph.readers[task.role.index]:  # its stream would start over, and its events would not
+            emitted.values = None
         if emitted.values is not None:
             if emitted.size_bytes + size <= RESUMABLE_BYTES and self._buffer.charge(task.request, size):
-                emitted.values.append(value)
+                emitted.values.append(message.value)
+                emitted.checksum = chained_checksum(emitted.checksum, message.value)
                 emitted.size_bytes += size
             else:
                 self._buffer.forget_events(task)
         return emitted.attempt
 
     def _on_first_chunk(self, job: Assignment, request: Request) -> None:
-        job.first_chunk_at, totals = self._clock.now, self._totals[job.worker.role.index]
+        job.first_chunk_at, totals = self._clock.now, self._outcomes.totals[job.worker.role.index]
         after_s = self._clock.now - request.history[0][2]
         totals.streams += 1
         totals.first_chunk_s += after_s

@@ -61,6 +61,8 @@ class Emissions(Entity):
     latest_attempt: int  # a higher one, if that resumed them
     values: list[bytes] | None = []  # None once there were too many to keep
     size_bytes: int = 0
+    checksum: int = 0  # of the values
+    resumable: bool = True  # as the last of them said
 
 
 class Task(Entity):
@@ -155,6 +157,8 @@ class Assignment(Entity):
     fed_at: float | None = None  # when its writer finished
     has_stream: bool = False  # all of it is at its worker
     # As a writer:
+    events_checksum: int = 0  # of its Emitted messages so far
+    watches_cache: bool = False
     first_chunk_at: float | None = None
     streamed: Streamed | None = None
     streamed_bytes: int = 0  # to the client, as is the next

@@ -59,7 +59,8 @@ class Worker(Entity):
     unread_bytes: int = 0
     expected: int = 0  # head starts towards it
     isolating: bool = False  # its job must run alone
-    held_flushes: list[wire.FlushRunners] = []  # for calls.py
+    held_flushes: list[wire.FlushRunners] = []  # for calls.py, as is the next
+    unclaimed_keys: set[str] = set()
     lookahead: int = 0  # for lookahead.py, as are the next two
     is_quick: bool = False  # its last job was
     free_since: float = math.inf
@@ -154,13 +155,17 @@ class Workers:
             peer, name, role, register, downloads, report
         )
         earlier = self.gone.pop(name, None)
+        lost_keys = []
         if earlier and earlier.registration.origin.start_id == register.origin.start_id:
             worker.jobs_done, worker.benched_until = earlier.jobs_done, earlier.benched_until
+        elif earlier:
+            lost_keys = sorted(earlier.unclaimed_keys)
+        worker.unclaimed_keys = {*register.unclaimed_keys, *lost_keys}
         log.info("worker %s joined role %s over %s", name, register.role, register.transport)
         if register.generation:
             self._generations.learn(register.generation)
         timeout_s = self._config.controller.worker_timeout_s
-        self._outbox.append((peer, wire.Registered(timeout_s, self._generations.describe())))
+        self._outbox.append((peer, wire.Registered(timeout_s, self._generations.describe(), lost_keys)))
         for other in self.by_name.values():
             self._introduce(worker, other)
             self._introduce(other, worker)

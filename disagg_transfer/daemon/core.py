@@ -216,6 +216,7 @@ class DaemonCore:
             worker.Drop: self._on_drop,
             worker.StreamEnded: jobs.on_stream_ended,
             worker.ReaderGone: streams.on_reader_gone,
+            worker.Confirm: writing.on_confirm,
             worker.ClientRead: streams.on_client_read,
             worker.Deliver: deliveries.on_deliver,
             worker.Verdict: deliveries.on_verdict,
@@ -256,6 +257,8 @@ class DaemonCore:
             local.CacheReport: self._on_cache_report,
             local.Emit: writing.on_emit,
             local.Resume: writing.on_resume,
+            local.Watched: writing.on_watched,
+            local.Confirmed: writing.on_confirmed,
             local.Write: writing.on_write,
             local.Streamed: lambda link, streamed: sets.of_link(link).ranks.tell_others(link, streamed),
             local.Consumed: reading.on_consumed,
@@ -344,6 +347,7 @@ class DaemonCore:
             prefetched=role.batch or PREFETCHED_JOBS,
             generation=self._handover.generation,
             flush_number=self._flush_number,
+            unclaimed_keys=self.deliveries.unclaimed_keys,
         )
         self.outbox.to_controller.append(register)
         self._settle()
@@ -586,6 +590,7 @@ class DaemonCore:
         self._worker_timeout_s = registered.worker_timeout_s
         self._reported = None
         self._handover.on_generation(registered.generation)
+        self.deliveries.on_lost_with_daemon(registered.lost_keys)
         log.info("registered with the controller at %s", self.me.config.controller.address)
 
     def _on_refused(self, refused: Refused) -> None:

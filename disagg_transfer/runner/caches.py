@@ -6,7 +6,7 @@ import weakref
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from disagg_transfer.errors import RequestCancelled
+from disagg_transfer.errors import RequestCancelled, RequestFailed
 from disagg_transfer.payload.selection import Selection
 from disagg_transfer.payload.sources import Source
 from disagg_transfer.wire import local
@@ -64,6 +64,25 @@ class Caches:
         for canary in self._alive():
             canary.before_result(job)
         self.on_progress()
+
+    def read_pages_of(self, job: "Job") -> None:
+        for canary in self._alive():
+            canary.read_pages_of(job)
+
+    def vouch_for(self, job: "Job") -> bool:
+        """Whether all that the job has computed so far rests on pages that have been read since."""
+        settings = self.connection.settings
+        if settings.canary_mode != "raise":
+            return True
+        # Another rank's pages count too, and only rank 0's events are heard.
+        return settings.ranks == 1 and all(canary.vouches_for(job) for canary in self._alive())
+
+    def check_before_send(self, source: Source) -> bytes:
+        """For a direct transfer, which has no job to run again, and carries no digests."""
+        canary = self._holder_of(source.data)
+        if canary and not canary.are_sound(source.data):
+            raise RequestFailed("a page that was to be sent is damaged; `violations` says where", "corrupt")
+        return b""
 
     def digests_to_send(self, sender: "weakref.ref[Job]", source: Source) -> bytes:
         job = sender()

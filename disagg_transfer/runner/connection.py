@@ -48,6 +48,7 @@ class Flow(Entity):
     offered: int = 0
     end_at: int = -1  # once it is known: how many there are, with the writer's output as the last
     outcomes: list[Failure | None] = msgspec.field(default_factory=list)  # of rank 0's chunks
+    confirmations: list[int] = msgspec.field(default_factory=list)  # the ids of those that are due
 
 
 class Connection:
@@ -298,6 +299,8 @@ class Connection:
                 flow.chunks += message.chunks
             case local.Credit() if flow := self.flows.get(message.job):
                 flow.credit_bytes = message.total_bytes
+            case local.Confirm():
+                self.flow_of(message.job).confirmations.append(message.id)
             case local.Streamed():
                 self.flow_of(message.job).outcomes.append(message.refusal)
             case local.Answer() if message.call not in self._answers:

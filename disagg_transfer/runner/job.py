@@ -62,6 +62,8 @@ class Job:
 
     _reader: Reader | None = None
     _has_emitted = _resumed = False
+    _emitted_while_reading = False  # a later attempt reads from the start, and would say it again
+    _is_watched = False  # the controller knows that its chunks may rest on unchecked pages
     _batch = 0  # how many shared its handler's call
 
     def __init__(self, connection: Connection, offer: local.JobOffer, inputs: list[Leased]) -> None:
@@ -109,6 +111,7 @@ class Job:
         if not self._cancelled and not self._ended:
             self._connection.refuse_forked()
             self._connection.catch_up()
+            self._confirm_pages()
             if self._is_unwanted():
                 self._connection.noticed_cancels.add(self._id)
         return self._cancelled
@@ -167,9 +170,10 @@ class Job:
     def emit(self, value: Any) -> None:
         """Sends the client an event. Only rank 0's count."""
         self._refuse_in_parts("emit")
-        if self._may_go_on() and self.rank == 0:
+        if self._may_emit() and self.rank == 0:
             packed = pack_value(value, "the emitted value", whole=self.ranks > 1)
-            self._connection.outlet.send(local.Emit(self._id, packed))
+            self._writer.events.post(packed, streamed=False)
+            self._connection.outlet.flush()
         self._has_emitted = True
         if self._connection.caches.canaries:
             self._connection.caches.on_progress()
@@ -178,7 +182,7 @@ class Job:
         """Hands on a chunk, which may be overwritten afterwards. Past `timeout` it raises Overloaded."""
         self._refuse_in_parts("stream")
         timeout = checked_timeout(timeout)
-        if self._may_go_on():
+        if self._may_stream():
             self._write(self._writer.stream, chunk, timeout)
 
     def chunks(self) -> Chunks:
@@ -248,6 +252,7 @@ class Job:
         message.portions = packed.portions
         message.only_yielded = packed.is_empty and self._answers_by_stream
         message.batch = self._batch
+        message.events_checksum = self._writer.events.checksum
         message.load_s = self._inputs.load_s
         message.stalled_s = self._writer.stalled_s + (self._reader.stalled_s if self._reader else 0.0)
         message.compute_s = max(packed.began - self._began - message.load_s, 0.0)
@@ -257,7 +262,7 @@ class Job:
     def _stream_or_copy(self, chunk: Any) -> PackedChunk | None:
         """Never waits. If the chunk would have to, it returns a copy to give to `_send_chunk`."""
         self._refuse_in_parts("stream")
-        return self._write(self._writer.stream_or_copy, chunk) if self._may_go_on() else None
+        return self._write(self._writer.stream_or_copy, chunk) if self._may_stream() else None
 
     def _send_chunk(self, packed: PackedChunk) -> None:
         if self._may_go_on():
@@ -305,6 +310,38 @@ class Job:
             raise DisaggError(f"the job of request {self.request_id!r} has ended already")
         self._cancelled = self._cancelled or connection.over or connection.open_jobs.get(self._id, True)
         return not self._cancelled
+
+    def _may_emit(self) -> bool:
+        """It also works out whether a later attempt may go on from the events so far."""
+        if not self._may_go_on():
+            return False
+        if self._has_stream and not (self._reader and self._reader.ended):
+            self._emitted_while_reading = True
+        caches = self._connection.caches
+        is_checked = not caches.canaries or caches.vouch_for(self)
+        self._writer.events.resumable = is_checked and not self._emitted_while_reading
+        return not self._cancelled
+
+    def _may_stream(self) -> bool:
+        connection = self._connection
+        if not connection.graph.readers[connection.settings.role]:
+            return self._may_emit()
+        if connection.caches.canaries and connection.settings.canary_mode == "raise":
+            if not self._is_watched:
+                self._is_watched = True
+                connection.outlet.send(local.Watched(self._id))
+            connection.catch_up()
+        self._confirm_pages()
+        return self._may_go_on()
+
+    def _confirm_pages(self) -> None:
+        """A reader has finished early, and its result waits until this job's pages have been read."""
+        flow = self._connection.flows.get(self._id)
+        while flow and flow.confirmations:
+            question = flow.confirmations.pop(0)
+            self._connection.caches.read_pages_of(self)
+            if not self._cancelled:
+                self._connection.outlet.send(local.Confirmed(self._id, question))
 
     def _reserve_empty(self, size: int) -> Leased | None:
         try:

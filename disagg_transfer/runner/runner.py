@@ -124,11 +124,12 @@ class Runner:
         def time_left_s() -> float:
             return _time_left_s(deadline) or 0.0
 
-        packer, stamp, checksum = (
-            Packer(payload, for_pool=True),
-            secrets.randbits(62),
-            connection.settings.checksum,
+        caches = connection.caches
+        packer = Packer(
+            payload, for_pool=True, digests_of=caches.check_before_send if caches.canaries else None
         )
+        stamp = secrets.randbits(62)
+        checksum = connection.settings.checksum
         size = packer.lay_out()
         if size <= INLINE_BYTES:
             output = staging.inline_output(packer, stamp, checksum)
@@ -141,7 +142,7 @@ class Runner:
         connection.call(lambda call: local.Send(call, worker_name, key, output, time_left_s()), time_left_s())
 
     def receive(self, key: str, timeout: float | None = None) -> dict[str, Any]:
-        """The payload that was sent to this worker under `key`. Raises TimeoutError if none comes."""
+        """The payload sent to this worker under `key`. Raises Lost if it is gone, or else TimeoutError."""
         key, deadline = checked_id(key, "key"), _deadline(checked_timeout(timeout))
         connection = self._attached_for_transfer(deadline)
 

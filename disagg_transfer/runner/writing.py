@@ -22,6 +22,7 @@ from disagg_transfer.payload.small import pack_value
 from disagg_transfer.payload.sources import Source
 from disagg_transfer.runner import staging
 from disagg_transfer.runner.connection import Connection
+from disagg_transfer.runner.events import Events
 from disagg_transfer.runner.mappings import Leased
 from disagg_transfer.runner.slot_view import SlotView
 from disagg_transfer.runner.snapshots import SnapshotPacker
@@ -66,6 +67,7 @@ class Writer:
 
     def __init__(self, connection: Connection, job: int) -> None:
         self._connection, self._job = connection, job
+        self.events = Events(connection, job)
         self.lock = threading.Lock()  # the daemon finds a job one slot at a time
 
     def pack_output(
@@ -174,7 +176,7 @@ class Writer:
                 self._await_rank_0()
         else:
             try:
-                outlet.post(self._written(packed, stamp, timeout_s, slots))
+                self._post_chunk(packed, stamp, timeout_s, slots)
             except (Overloaded, PayloadError) as error:
                 if for_all_ranks:
                     self._refuse_for_all_ranks(error)
@@ -224,12 +226,13 @@ class Writer:
         if outcomes and (refusal := outcomes.pop(0)):
             raise refusal.to_error()
 
-    def _written(
+    def _post_chunk(
         self, packed: PackedChunk, stamp: int, timeout_s: float | None, slots: list[Leased]
-    ) -> local.Write | local.Emit:
+    ) -> None:
         if isinstance(packed, bytes):
             self._take_credit(len(packed), timeout_s)
-            return local.Emit(self._job, packed, streamed=True)
+            self.events.post(packed, streamed=True)
+            return
         checksum = self._connection.settings.checksum
         if (size := packed.lay_out()) <= INLINE_BYTES:
             output = staging.inline_output(packed, stamp, checksum)
@@ -238,7 +241,7 @@ class Writer:
             slots += self._reserve([size], chunk="slot", timeout_s=timeout_s)
             output = staging.slot_output(packed, stamp, checksum, slots)
             self.streamed_bytes += size + STREAMED_OVERHEAD_BYTES
-        return local.Write(self._job, output)
+        self._connection.outlet.post(local.Write(self._job, output))
 
     def _take_credit(self, size: int, timeout_s: float | None) -> None:
         flow, total = (

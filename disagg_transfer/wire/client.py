@@ -47,6 +47,7 @@ class Submit(Message):
     priority: Annotated[int, msgspec.Meta(ge=-HIGHEST_PRIORITY, le=HIGHEST_PRIORITY)] = 0
     affinity: Label = ""
     worker: Label = ""
+    params_checksum: Natural | None = None
 
 
 class Read(Message):
@@ -63,7 +64,7 @@ class Withdraw(Message):
 
 
 class Reject(Message):
-    """A result did not match its seal."""
+    """A result did not match its seal, or an event its checksum."""
 
     token: Key
     violation: Violation
@@ -148,6 +149,7 @@ class Event(Message):
     role: str
     attempt: int
     value: bytes
+    checksum: Natural | None = None  # of all the request's events since Accepted
 
 
 class Result(Message):
@@ -155,6 +157,7 @@ class Result(Message):
     payload: Parcel
     worker: str
     attempts: dict[str, int] = {}  # of the roles that ran more than once
+    events_checksum: Natural | None = None  # that of the last event, or 0
 
 
 class Failed(Message):

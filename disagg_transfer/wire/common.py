@@ -139,7 +139,7 @@ class Violation(Record, omit_defaults=False):
 
 
 ErrorName = Literal[
-    "failed", "timed_out", "cancelled", "duplicate", "overloaded", "unreachable", "payload", "config"
+    "failed", "timed_out", "cancelled", "duplicate", "overloaded", "unreachable", "payload", "config", "lost"
 ]
 _ERRORS: dict[str, type[errors.DisaggError]] = {
     "timed_out": errors.RequestTimedOut,
@@ -149,6 +149,7 @@ _ERRORS: dict[str, type[errors.DisaggError]] = {
     "unreachable": errors.Unreachable,
     "payload": errors.PayloadError,
     "config": errors.ConfigError,
+    "lost": errors.Lost,
 }
 
 

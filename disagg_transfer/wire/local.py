@@ -142,6 +142,7 @@ class Finish(Message):
     stalled_s: Seconds = 0.0
     only_yielded: bool = False
     batch: Natural = 0
+    events_checksum: Natural | None = None  # that of its last Emit
 
 
 class Fail(Message):
@@ -166,6 +167,8 @@ class Emit(Message):
     job: Natural
     value: SmallValue
     streamed: bool = False  # it takes credit, like a Write
+    checksum: Natural | None = None  # of all the job's events so far
+    resumable: bool = True  # a later attempt may go on from all of those
 
 
 class Resume(Message):
@@ -178,6 +181,24 @@ class Write(Message):
     job: Natural
     output: Output | None = None  # rank 0's alone has one
     shared: Natural = 0  # the lease, if several ranks write to it
+
+
+class Watched(Message):
+    """The job's chunks may come from pages of a cache that have yet to be checked."""
+
+    job: Natural
+
+
+class Confirm(Message):
+    """Check all the pages that the job uses. If one is damaged, Fail answers, and otherwise Confirmed."""
+
+    job: Natural
+    id: Natural
+
+
+class Confirmed(Message):
+    job: Natural
+    id: Natural
 
 
 class Streamed(Message):
@@ -391,7 +412,7 @@ class Follow(Message):
 FromRunner = (
     (Attach | SourcesRead | LoadFailed | Bye | Take | Flushed | Release)
     | (Reserve | Pieces | Staged | Finish | Fail | Emit | CacheReport)
-    | (Resume | Write | Streamed | Consumed | Open | Agree)
+    | (Resume | Watched | Confirmed | Write | Streamed | Consumed | Open | Agree)
     | (Send | Receive | Claimed | Discard | Abandon)
 )
 ToRunner = (
@@ -401,6 +422,7 @@ ToRunner = (
     | Unshared
     | Batch
     | Cancelled
+    | Confirm
     | Credit
     | Streamed
     | Readable

@@ -86,6 +86,7 @@ class Register(Message):
     prefetched: Natural = PREFETCHED_JOBS  # what it holds beyond its open jobs: more is a whole batch
     generation: Generation | None = None  # the last that it heard of, as is the next
     flush_number: Natural = 0
+    unclaimed_keys: list[Label] = []
 
 
 class Counters(Record, omit_defaults=False):
@@ -187,6 +188,28 @@ class Emitted(Message):
     job: Natural
     value: SmallValue
     streamed: bool = False
+    checksum: Natural | None = None  # as in the runner's Emit, as is the next
+    resumable: bool = True
+
+
+class Watched(Message):
+    """The job's chunks may come from pages of a cache that have yet to be checked."""
+
+    job: Natural
+
+
+class Confirm(Message):
+    """Has the job check those pages."""
+
+    job: Natural
+    id: Natural
+
+
+class Confirmed(Message):
+    """Every rank has found its pages sound."""
+
+    job: Natural
+    id: Natural
 
 
 class Resumed(Message):
@@ -231,7 +254,8 @@ class Done(Message):
     timings: Timings
     portions: list[Portion] | None = None
     streamed: Streamed | None = None
-    only_yielded: bool = False  # its handler returned nothing
+    only_yielded: bool = False  # it streamed to the client, and returned nothing
+    events_checksum: Natural | None = None
 
 
 Retry = Literal[
@@ -240,6 +264,7 @@ Retry = Literal[
     "free",  # not the request's fault
     "bad_cache",  # the model's own cache was damaged. It is charged
     "bad_pages",  # pages differ from their sender's cache. It is charged, and the request starts over
+    "bad_message",  # its `params` or events were damaged on their way. It is charged
     "alone",  # its batch failed, so it is tried by itself, free of charge
     "returned",  # it had not started
     "crashed",  # it was open when its runner was lost
@@ -301,6 +326,13 @@ class Settled(Message):
     failure: Failure | None = None
 
 
+class Unclaimed(Message):
+    """Whether a `receive` of this key is due an acknowledged payload, or word of its loss."""
+
+    key: Label
+    is_due: bool
+
+
 class Leave(Message):
     problem: str = ""  # if its runners had not loaded
 
@@ -308,6 +340,7 @@ class Leave(Message):
 class Registered(Message):
     worker_timeout_s: float
     generation: Generation
+    lost_keys: list[Label] = []  # that were unclaimed when an earlier daemon of this name ended
 
 
 class Input(Record):
@@ -347,6 +380,8 @@ class Assign(Message):
     priority: int = 0
     alone: bool = False  # it must share no batch
     version: Natural = 0  # of the role's code
+    params_checksum: Natural | None = None
+    events_checksum: Natural | None = None
 
 
 class Expect(Message):
@@ -504,10 +539,10 @@ class Gone(Message):
 
 FromWorker = (
     (Register | Report | Offer | Rescind | Leave | Violated | Checked)
-    | (Forward | Landed | Verdict | Settled)
+    | (Forward | Landed | Verdict | Settled | Unclaimed)
     | (Changed | Outdated | FilesChecked)
     | (Arrived | Started | Staging | Done | Ended)
-    | (Emitted | Resumed | Streaming | Received)
+    | (Emitted | Resumed | Streaming | Received | Watched | Confirmed)
     | (Fetch | Fetched)
 )
 ToWorker = (
@@ -516,6 +551,6 @@ ToWorker = (
     | (FlushRunners | MissedFlush | Deliver | Landed | Verdict | Settled)
     | (Assign | Spill | Recall | Abort | Grant | Delivered | Keep | Drop)
     | (Source | Expect | Forget)
-    | (StreamEnded | ReaderGone | ClientRead)
+    | (StreamEnded | ReaderGone | ClientRead | Confirm)
     | (Fetch | Fetched)
 )

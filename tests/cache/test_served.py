@@ -87,15 +87,44 @@ def test_no_attempt_resumes_from_tokens_that_a_damaged_page_may_have_given(pipel
     job.finish({})
 
 
-@pytest.mark.parametrize("first", ["checks", "checks and forgets", "sends"])
+@pytest.mark.parametrize(("budget", "resumed"), [(1, []), (None, ["token"])], ids=["one page", "every page"])
+def test_a_successor_resumes_only_from_tokens_whose_pages_were_all_read(pipeline, lag, budget, resumed):
+    _, canary = cache_of(pipeline.a, budget=budget)
+    request, job = pipeline.client.submit({}), take(pipeline.a)
+    canary.step()  # the first sweeps a page too
+    canary.seal([1, 0], TOKENS)
+    canary.check([1, 0], TOKENS, job)
+    canary.step()
+    job.emit("token")
+    job.fail("as if its worker had died", retry=True)
+    job = take(pipeline.a)
+    assert job.resume() == resumed
+    request.cancel()
+    job.finish({})
+
+
+def test_a_direct_transfer_sends_no_damaged_page(pipeline):
+    cache, canary = cache_of(pipeline.a, budget=0)
+    canary.seal([1, 0], TOKENS)
+    cache[0, 0, 1, 0] += 1
+    pipeline.a.send("b-0", "sound", {"kv": Pages(cache, [1], dim=1)})
+    assert torch.equal(pipeline.b.receive("sound")["kv"], cache[:, [1]])
+    with pytest.raises(RequestFailed, match="damaged"):
+        pipeline.a.send("b-0", "damaged", {"kv": Pages(cache, [1, 0], dim=1)})
+
+
+@pytest.mark.parametrize("first", ["checks", "checks and forgets", "sends", "names no job", "slides on"])
 def test_no_output_leaves_a_damaged_page_whatever_the_budget(pipeline, lag, first):
     cache, canary = cache_of(pipeline.a, budget=0)
     request, job = pipeline.client.submit({}, max_attempts=1), take(pipeline.a)
     canary.seal([1, 0], TOKENS)
     if first != "sends":
-        canary.check([1, 0], TOKENS, job)
+        canary.check([1, 0], TOKENS, None if first == "names no job" else job)
     canary.step()
     cache[0, 0, 1, 0] += 1
+    if first == "slides on":
+        canary.seal([2], [*TOKENS, 7, 8, 9], start=8)
+        canary.check([2], [*TOKENS, 7, 8, 9], job, start=8)
     if first == "checks and forgets":
         canary.forget([1, 0])
     job.finish({"kv": Pages(cache, [1, 0], dim=1)} if first == "sends" else {"token": 7})

@@ -9,9 +9,9 @@ import threading
 import pytest
 
 from disagg_transfer import Client, RequestFailed
+from tests.canary.handlers import RUN
 from tests.support.cluster import PATIENCE_S, role
 
-RUN = b"\xa5" * 32
 SIZES = [1000, 3 << 20]  # in one message, and in chunks
 
 
@@ -39,7 +39,7 @@ class Relay:
 
 @pytest.fixture(scope="module")
 def pipeline(module_cluster):
-    return module_cluster.start(role("echo", "tests.support.handlers:echo"))
+    return module_cluster.start(role("echo", "tests.canary.handlers:echo"))
 
 
 @pytest.fixture
@@ -69,6 +69,41 @@ def test_an_input_damaged_on_its_way_is_sent_again(relay, client, size):
     relay.damage["input"], inputs = 1, {"data": RUN[:1] * size}
     assert client.run(inputs, request_id=f"input {size}", timeout=PATIENCE_S) == inputs
     assert set(finders(client, f"input {size}")) == {"echo-0"}
+
+
+def test_params_damaged_on_their_way_are_sent_again(relay, client):
+    relay.damage["input"] = 1
+    assert client.run({}, params={"result": {"data": RUN}}, request_id="params") == {"data": RUN}
+    assert finders(client, "params") == ["controller"]
+
+
+@pytest.mark.parametrize("lingers", [False, True], ids=["a request that is over", "one that still runs"])
+def test_a_damaged_event_is_never_yielded_and_the_request_runs_again(relay, client, lingers):
+    relay.damage["result"] = 1
+    request = client.submit({}, params={"events": 3, "lingers": lingers}, timeout=PATIENCE_S)
+    assert [event.value for event in request.events()] == [RUN] * 3
+    assert finders(client, request.request_id) == ["client"]
+
+
+def test_a_link_that_damages_every_event_fails_the_request(relay, client):
+    relay.damage["result"] = math.inf
+    with pytest.raises(RequestFailed, match="an event was damaged"):
+        next(client.submit({}, params={"events": 1}, timeout=PATIENCE_S).events())
+
+
+@pytest.mark.parametrize(("direction", "finder"), [("result", "echo-0"), ("input", "controller")])
+def test_params_and_events_are_checked_between_the_controller_and_a_worker(cluster, direction, finder):
+    cluster.configure(role("echo", "tests.canary.handlers:echo")).start_controller()
+    cluster.client.status()
+    relay = Relay(cluster.address)
+    cluster.config_file.write_text(cluster.config_file.read_text().replace(cluster.address, relay.address))
+    cluster.start_worker("echo", "echo-0")
+    cluster.wait_for_state("echo-0", "ready")
+    relay.damage[direction] = 1
+    request = cluster.client.submit({}, params={"events": 2, "result": {"data": RUN}}, timeout=PATIENCE_S)
+    assert [event.value for event in request.events()] == [RUN] * 2
+    assert request.result() == {"data": RUN}
+    assert finders(cluster.client, request.request_id) == [finder]
 
 
 @pytest.mark.parametrize("size", SIZES)

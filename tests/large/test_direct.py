@@ -5,9 +5,18 @@ import contextlib
 import numpy as np
 import pytest
 
-from disagg_transfer import DuplicateRequest, Pages, PayloadError, RequestTimedOut, Unreachable
+from disagg_transfer import (
+    ConfigError,
+    DuplicateRequest,
+    Lost,
+    Pages,
+    PayloadError,
+    RequestTimedOut,
+    Unreachable,
+)
 from tests.runner.helpers import (
     MIB,
+    attach,
     attached,
     books_are_clear,
     in_background,
@@ -163,7 +172,30 @@ def test_a_borrowed_payload_that_nobody_claims_expires(cluster):
     with pair_in(cluster, same_host=True, unclaimed_timeout="300ms") as (a, b):
         a.send("b-0", "forgotten", {"x": noise(MIB)})
         wait_until(lambda: "nobody claimed the payload 'forgotten'" in cluster.log("b-0"))
-        with pytest.raises(TimeoutError):
+        with pytest.raises(Lost, match="'forgotten' is lost: nobody claimed it"):
+            b.receive("forgotten")
+        with pytest.raises(
+            TimeoutError
+        ):  # it was told once, and may now wait for the payload to be sent again
             b.receive("forgotten", 0)
         cluster.wait_until_empty()
         assert list(cluster.worker("b-0")["received_bytes"]) == ["same_host"]
+
+
+def test_a_payload_that_died_with_its_receivers_daemon_is_lost_and_a_handler_cannot_receive(cluster):
+    cluster.start(role("a", None), role("b", None), role("c"), transfer={"same_host": True})
+    with attach(cluster, "a-0") as a, attach(cluster, "b-0") as b:
+        with pytest.raises(ConfigError, match="role c has a handler"):
+            a.send("c-0", "key", {})
+        for key in ("claimed", "unclaimed", "sent again"):
+            a.send("b-0", key, {"n": 1})
+            if key == "claimed":
+                b.receive(key)
+        cluster.kill("b-0")
+        cluster.start_worker("b", "b-0")
+        with pytest.raises(Lost, match="daemon of worker b-0 ended"):
+            b.receive("unclaimed", PATIENCE_S)
+        with pytest.raises(TimeoutError):
+            b.receive("claimed", 0)
+        a.send("b-0", "sent again", {"n": 2})
+        assert b.receive("sent again", 0) == {"n": 2}

@@ -61,7 +61,12 @@ class Controller(Process):
     def assert_empty(self):
         core = self.core
         assert not (core.scheduler.parked or core.scheduler.favoured or core.scheduler.head_starts.by_task)
-        assert not core.requests and not core.calls.open and not core.rollouts.queue
+        assert (
+            not core.requests
+            and not core.calls.open
+            and not core.confirmations.held
+            and not core.rollouts.queue
+        )
         assert not (core.buffer.input_bytes or core.buffer.result_bytes or core.buffer.by_ticket)
         assert not any(placement.queued or placement.unstarted for placement in core.placements)
         for worker in core.workers.by_peer.values():

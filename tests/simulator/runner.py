@@ -4,6 +4,7 @@ import itertools
 
 import msgspec
 
+from disagg_transfer.canary.small_values import chained_checksum
 from disagg_transfer.config.graph import CLIENT
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import SERVICE_VERSION, Failure, Refused, decoder_of, encode
@@ -61,6 +62,11 @@ class Runner(Process):
                 case local.Readable() | local.Credit() | local.Cancelled():
                     if (streaming := self._streaming.get(message.job)) and (work := streaming.hear(message)):
                         self._start(work)
+                case local.Confirm():
+                    self.world.routes.seen["confirmed"] += 1
+                    self.after(
+                        self.world.delay_s(), self.outlet.send, local.Confirmed(message.job, message.id)
+                    )
                 case local.Attached():
                     self._settings = message
                     self._take()
@@ -164,6 +170,8 @@ class Runner(Process):
         runs = tuple(max(runs, default=0) for runs in by_role)
         routes.check_inputs(offer, self._index, runs)
         routes.made_from[offer.job] = runs
+        may_resume = not (offer.has_stream or self.world.graph.readers[self._index])
+        assert may_resume or not offer.events, "a job may resume events while its stream starts over"
         for count, (number, job) in enumerate(map(msgspec.msgpack.decode, offer.events)):
             assert number == count, "a job may resume events that the client does not have"
             earlier = list(routes.made_from[job])
@@ -179,10 +187,16 @@ class Runner(Process):
         if first and self._rank == 0:
             world.routes.seen["resumed"] += 1
             self.outlet.send(local.Resume(job))
+        checksum = 0
         for count in range(first, first + 2):
             yield work_s / 2
             if offer.part is None:
-                self.outlet.send(local.Emit(job, encode([count, job])))
+                value = encode([count, job])
+                checksum = chained_checksum(checksum, value)
+                emit = local.Emit(job, world.damaged(value, 0.005), False, checksum, not offer.has_stream)
+                self.outlet.send(emit)
+        if job % 2 and world.graph.readers[self._index]:
+            self.outlet.send(local.Watched(job))
         failure = yield from self._streaming[job].run(runs, releases)
         if failure:
             self.outlet.send(local.Fail(job, failure, retry=failure.error == "overloaded"))

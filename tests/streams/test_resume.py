@@ -7,12 +7,19 @@ from tests.runner.helpers import MIB
 from tests.support.cluster import wait_until
 
 
+def take_reader(pair):
+    """It has read its whole stream."""
+    job = pair.take("b")
+    assert list(job.chunks()) == []
+    return job
+
+
 def test_attempts_join_only_by_resume_which_must_come_first(pair):
     request = pair.submit({})
-    (job := pair.take("b")).stream("one")
+    (job := take_reader(pair)).stream("one")
     job.emit("two")
     job.fail("again", retry=True)
-    job = pair.take("b")
+    job = take_reader(pair)
     assert job.resume() == job.resume() == ["one", "two"]
     job.stream("three")
     job.fail("again", retry=True)
@@ -28,6 +35,36 @@ def test_attempts_join_only_by_resume_which_must_come_first(pair):
     job.finish({})
     with pytest.raises(Restarted):
         next(events)
+
+
+@pytest.mark.parametrize("streamed", [0, 1], ids=["just before its first chunk", "after it"])
+def test_a_writer_resumes_nothing_since_its_stream_starts_over(pair, streamed):
+    request = pair.client.submit({})
+    (writer := pair.take("a")).emit("word")
+    for _ in range(streamed):
+        writer.stream({"word": "word"})
+        reader = pair.take("b")
+    writer.fail("again", retry=True)
+    writer = pair.take("a")
+    assert writer.resume() == []
+    request.cancel()
+    for job in [writer, reader] if streamed else [writer]:
+        job.fail("it is over")
+
+
+def test_a_reader_that_spoke_before_its_stream_ended_resumes_nothing(pair):
+    request = pair.client.submit({})
+    (writer := pair.take("a")).stream({"word": "one"})
+    reader = pair.take("b")
+    reader.stream(next(reader.chunks())["word"])
+    writer.finish({})
+    assert list(reader.chunks()) == []
+    reader.stream("the end")
+    reader.fail("again", retry=True)
+    reader = pair.take("b")
+    assert reader.resume() == []
+    request.cancel()
+    reader.fail("it is over")
 
 
 def test_nothing_is_resumed_once_a_source_has_run_again(pair):
@@ -47,7 +84,7 @@ def test_nothing_is_resumed_once_a_source_has_run_again(pair):
 
 def test_nothing_is_resumed_past_the_limit_and_its_room_is_given_back(pair):
     request = pair.submit({})
-    job = pair.take("b")
+    job = take_reader(pair)
     for _ in range(7):
         job.emit(bytes(MIB))
     wait_until(lambda: pair.client.status()["buffered_bytes"] > 7 * MIB)

@@ -17,7 +17,7 @@ from disagg_transfer.daemon.transfer.inbound import Arrival, Inbound
 from disagg_transfer.limits import BACKLOG_BYTES, INLINE_BYTES
 from disagg_transfer.wire.common import Failure
 from disagg_transfer.wire.local import Abandon, Answer, Claimed, Discard, Receive
-from disagg_transfer.wire.worker import Deliver, Input, Landed, Retry, Settled, Verdict
+from disagg_transfer.wire.worker import Deliver, Input, Landed, Retry, Settled, Unclaimed, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,15 @@ class Deliveries:
         self._by_key: dict[str | None, list[Delivery]] = {}  # all but one of a key's have been offered
         self._offers: dict[_Caller, Delivery] = {}
         self.receives: dict[_Caller, tuple[str, float | None]] = {}  # the key, and the deadline
+        self._losses: dict[
+            str, Failure
+        ] = {}  # by key, until a `receive` hears of it or the key is used again
         self._probe_slot_is_free = True
+
+    @property
+    def unclaimed_keys(self) -> list[str]:
+        kept = (each.deliver.key for each in self.open.values() if each.acknowledged)
+        return [*self._losses, *filter(None, kept)]
 
     @property
     def deadlines(self) -> list[float]:
@@ -99,6 +107,9 @@ class Deliveries:
             delivery.deadline = self._clock.now + self._me.config.transfer.unclaimed_timeout_s
             delivery.pinned = delivery.arrival.slots  # its claim may wait for a later payload
             pin(delivery.pinned, self._clock.now)
+            if key := delivery.deliver.key:
+                self._losses.pop(key, None)
+                self._outbox.tell_controller(Unclaimed(key, is_due=True))
             self._outbox.tell_controller(Settled(verdict.id))
             self._check_and_offer(delivery)
 
@@ -107,6 +118,12 @@ class Deliveries:
         self.receives[link, receive.call] = receive.key, deadline
         if delivery := self._unclaimed(receive.key):
             self._check_and_offer(delivery)
+        else:
+            self._tell_of_loss(receive.key)
+
+    def on_lost_with_daemon(self, keys: list[str]) -> None:
+        for key in keys:
+            self._lose(key, f"the daemon of worker {self._me.origin.worker} ended before it was claimed")
 
     def on_claimed(self, link: int, claimed: Claimed) -> None:
         if delivery := self._offers.get((link, claimed.call)):
@@ -122,6 +139,7 @@ class Deliveries:
         if delivery := self._unclaimed(discard.key):
             worker = self._me.origin.worker
             self._end(delivery, Failure("cancelled", f"worker {worker} discarded the payload"))
+        self._forget_loss(discard.key)
         self._outbox.to_links.append((link, Answer(discard.call, discarded=delivery is not None)))
 
     def on_closed(self, link: int) -> None:
@@ -142,10 +160,29 @@ class Deliveries:
                 del self.receives[link, call]
                 self._outbox.to_links.append((link, Answer(call)))
         for delivery in [delivery for delivery in self.open.values() if delivery.deadline <= now]:
-            if delivery.acknowledged:
-                log.warning("nobody claimed the payload %r, so it was dropped", delivery.deliver.key)
-                self._drain.give_up("payloads that nobody claimed")
             self._end(delivery, Failure("timed_out", "the payload did not arrive in time"))
+            if delivery.acknowledged and (dropped := delivery.deliver.key):
+                log.warning("nobody claimed the payload %r, so it was dropped", dropped)
+                self._drain.give_up("payloads that nobody claimed")
+                timeout_s = self._me.config.transfer.unclaimed_timeout_s
+                self._lose(dropped, f"nobody claimed it within unclaimed_timeout ({timeout_s:g} s)")
+
+    def _lose(self, key: str, reason: str) -> None:
+        self._losses[key] = Failure("lost", f"the payload with the key {key!r} is lost: {reason}")
+        self._outbox.notify_controller(Unclaimed(key, is_due=True))
+        if len(self._losses) > MAX_UNCLAIMED:
+            self._forget_loss(next(iter(self._losses)))
+        self._tell_of_loss(key)
+
+    def _tell_of_loss(self, key: str) -> None:
+        if key in self._losses and not self._unclaimed(key) and (caller := self._claimant(key)):
+            del self.receives[caller]
+            self._outbox.to_links.append((caller[0], Answer(caller[1], failure=self._losses[key])))
+            self._forget_loss(key)
+
+    def _forget_loss(self, key: str) -> None:
+        if self._losses.pop(key, None):
+            self._outbox.notify_controller(Unclaimed(key, is_due=False))
 
     def _unclaimed(self, key: str | None) -> Delivery | None:
         return next((each for each in self._by_key.get(key, ()) if each.state != "offered"), None)
@@ -159,6 +196,13 @@ class Deliveries:
         if deliver.key is None:
             busy = Failure("overloaded", f"{worker} is being probed already")
             return None if self._probe_slot_is_free else busy
+        if self._me.role.handler:
+            role = self._me.role.name
+            return Failure(
+                "config",
+                f"worker {worker} cannot receive, since role {role} has a handler; "
+                "send to a role whose own program attaches and calls `receive`",
+            )
         if self._sets.closed:
             return Failure("unreachable", f"worker {worker} is drained")
         if self._unclaimed(deliver.key):
@@ -216,12 +260,10 @@ class Deliveries:
         if again and delivery.attempts < self._me.config.controller.max_attempts:
             self._fetch(delivery)
             return
-        if delivery.state == "kept":
-            self._drain.give_up("payloads that were damaged while they waited")
-            if caller := self._claimant(delivery.deliver.key):
-                del self.receives[caller]
-                self._outbox.to_links.append((caller[0], Answer(caller[1], failure=failure)))
         self._end(delivery, failure)
+        if delivery.state == "kept" and delivery.deliver.key:
+            self._drain.give_up("payloads that were damaged while they waited")
+            self._lose(delivery.deliver.key, f"it was damaged while it waited ({failure.message})")
 
     def _end(self, delivery: Delivery, failure: Failure | None) -> None:
         deliver = delivery.deliver
@@ -237,3 +279,7 @@ class Deliveries:
             self._outbox.tell_controller(Settled(deliver.id, failure))
         if delivery.arrival:
             self._inbound.close(delivery.arrival)
+        if deliver.key and not delivery.acknowledged:
+            self._tell_of_loss(deliver.key)  # of the payload that this one was to replace
+        elif deliver.key and not any(each.acknowledged for each in self._by_key.get(deliver.key, ())):
+            self._outbox.notify_controller(Unclaimed(deliver.key, is_due=False))

@@ -2,9 +2,11 @@
 
 import logging
 import math
+from functools import reduce
 from operator import attrgetter
 
 from disagg_transfer.basics import Clock
+from disagg_transfer.canary.small_values import chained_checksum, mismatch, params_checksum
 from disagg_transfer.config.graph import CLIENT
 from disagg_transfer.daemon.commands import ReplaceRunners
 from disagg_transfer.daemon.identity import Identity
@@ -26,7 +28,7 @@ from disagg_transfer.errors import ProtocolError
 from disagg_transfer.limits import SMALL_BYTES
 from disagg_transfer.logs import about
 from disagg_transfer.wire import local
-from disagg_transfer.wire.common import Failure, Observer, Seal, Timings
+from disagg_transfer.wire.common import Failure, Observer, Seal, Timings, Violation
 from disagg_transfer.wire.worker import (
     Abort,
     Arrived,
@@ -44,6 +46,11 @@ log = logging.getLogger(__name__)
 _ABORT_GRACE_S = 1.0  # for the controller to abort a job whose deadline has passed
 _size_of = attrgetter("size")
 _NOT_HANDED_OUT = ("arriving", "ready")
+
+
+def _find_damage(assign: Assign) -> Violation | None:
+    in_params = mismatch(assign.params_checksum, params_checksum(assign.token, assign.params))
+    return in_params or mismatch(assign.events_checksum, reduce(chained_checksum, assign.events, 0))
 
 
 class Jobs:
@@ -80,10 +87,14 @@ class Jobs:
     def on_assign(self, assign: Assign) -> None:
         runners = self._sets.of_version(assign.version)
         if not (runners and runners.ranks.ready):
-            for input in assign.inputs:
-                self._inbound.decline(input)
-            self._outbox.tell_controller(Ended(assign.job, "returned"))
+            self._decline(assign, Ended(assign.job, "returned"))
             return
+        if (assign.params_checksum or assign.events) and (violation := _find_damage(assign)):
+            self._checks.record(violation, assign.request_id, "controller")
+            if self._checks.raises:
+                failure = Failure("failed", str(violation), kind="corrupt")
+                self._decline(assign, Ended(assign.job, "bad_message", failure))
+                return
         now = self._clock.now
         job = JobRecord(assign.job, assign, runners, now, now + assign.timeout_s, Timings())
         self.by_id[job.id] = job
@@ -232,8 +243,18 @@ class Jobs:
         if self._logs_jobs:
             log.debug("done: %s", job.timings, extra=about(request_id))
         streamed = self._writing.summary(job) if job.id in self._writing.streams else None
+        finish = job.finish
         self._end(
-            job, Done(job.id, chunks, job.timings, job.finish.portions, streamed, job.finish.only_yielded)
+            job,
+            Done(
+                job.id,
+                chunks,
+                job.timings,
+                finish.portions,
+                streamed,
+                finish.only_yielded,
+                finish.events_checksum,
+            ),
         )
 
     def on_flushed(self, link: int, flushed: local.Flushed) -> None:
@@ -320,6 +341,11 @@ class Jobs:
         if self._clock.now > runners.take_due_at + grace_s:
             reason = f"a runner had not taken a job {grace_s:g} s past its deadline"
             self.lose_runners(runners, reason, blame=False)
+
+    def _decline(self, assign: Assign, ended: Ended) -> None:
+        for input in assign.inputs:
+            self._inbound.decline(input)
+        self._outbox.tell_controller(ended)
 
     def _make_ready(self, job: JobRecord, path: str) -> None:
         job.move("ready")

@@ -10,6 +10,7 @@ from disagg_transfer.daemon.outbox import Outbox
 from disagg_transfer.daemon.transfer.streams import Stream, Streams
 from disagg_transfer.errors import ProtocolError
 from disagg_transfer.limits import STREAMED_OVERHEAD_BYTES
+from disagg_transfer.wire import local, worker
 from disagg_transfer.wire.local import Emit, Resume, Write
 from disagg_transfer.wire.worker import Emitted, Resumed, Streamed
 
@@ -37,11 +38,30 @@ class Writing:
         if job and job.cancelled_at is None and self._ranks_by_link[link].number == 0:
             if emit.streamed:
                 self._streams.count(self._stream_of(job, to_client=True), len(emit.value))
-            self._outbox.tell_controller(Emitted(emit.job, emit.value, emit.streamed))
+            self._outbox.tell_controller(
+                Emitted(emit.job, emit.value, emit.streamed, emit.checksum, emit.resumable)
+            )
 
     def on_resume(self, link: int, resume: Resume) -> None:
         if resume.job in self._open_jobs:
             self._outbox.tell_controller(Resumed(resume.job))
+
+    def on_watched(self, link: int, watched: local.Watched) -> None:
+        if watched.job in self._open_jobs:
+            self._outbox.tell_controller(worker.Watched(watched.job))
+
+    def on_confirm(self, confirm: worker.Confirm) -> None:
+        """A job that has ended, or is about to, answers with its Done or Ended."""
+        if job := self._open_jobs.get(confirm.job):
+            job.unconfirmed[confirm.id] = set(job.unended)
+            job.runners.ranks.tell_all(local.Confirm(job.id, confirm.id))
+
+    def on_confirmed(self, link: int, confirmed: local.Confirmed) -> None:
+        job = self._open_jobs.get(confirmed.job)
+        if job and not job.doomed and (ranks := job.unconfirmed.get(confirmed.id)):
+            ranks.discard(self._ranks_by_link[link].number)
+            if not ranks:
+                self._outbox.tell_controller(worker.Confirmed(job.id, confirmed.id))
 
     def on_write(self, link: int, write: Write) -> None:
         """Rank 0's gives the chunk its place in the stream."""

@@ -1,0 +1,63 @@
+"""Holds back a reader that finished early, until the caches that its chunks came from have been checked.
+
+A writer that watches its cache reads only a few pages in each step, and all of them before its output. A
+reader that does not wait for that output would otherwise hand on a result that rests on unchecked pages.
+"""
+
+from collections.abc import Iterator
+
+from disagg_transfer.basics import Entity
+from disagg_transfer.controller import copies
+from disagg_transfer.controller.outcomes import Outcomes
+from disagg_transfer.controller.tasks import Assignment, Task
+from disagg_transfer.controller.workers import Outbox, Worker
+from disagg_transfer.wire import worker as wire
+
+
+class _Held(Entity):
+    reader: Assignment
+    done: wire.Done
+    unconfirmed: list[Assignment]
+
+
+class Confirmations:
+    def __init__(self, outcomes: Outcomes, ids: Iterator[int], outbox: Outbox) -> None:
+        self._outcomes = outcomes
+        self._ids = ids
+        self._outbox = outbox
+        self.held: dict[int, _Held] = {}  # by the id of the question
+
+    def on_watched(self, worker: Worker, message: wire.Watched) -> None:
+        if job := worker.jobs.get(message.job):
+            job.watches_cache = True
+
+    def on_done(self, worker: Worker, done: wire.Done) -> None:
+        job = worker.jobs.get(done.job)
+        writers = list(_watched_writers(job.task)) if job and job.task else []
+        if not (job and job.task and writers):
+            self._outcomes.on_done(worker, done)
+            return
+        id = next(self._ids)
+        self.held[id] = _Held(job, done, writers)
+        copies.leave_stream(job.task, id, self._outbox, has_successor=False)  # or a writer would wait for it
+        self._outbox += [(writer.worker.peer, wire.Confirm(writer.id, id)) for writer in writers]
+
+    def on_confirmed(self, worker: Worker, message: wire.Confirmed) -> None:
+        if held := self.held.get(message.id):
+            held.unconfirmed = [each for each in held.unconfirmed if each.id != message.job]
+
+    def review(self) -> None:
+        """A writer that has ended either checked its pages for its output, or took its readers with it."""
+        for id, held in list(self.held.items()):
+            if not (held.reader.task and any(writer.task for writer in held.unconfirmed)):
+                del self.held[id]
+                if held.reader.worker.gone_at is None:
+                    self._outcomes.on_done(held.reader.worker, held.done)
+
+
+def _watched_writers(task: Task) -> Iterator[Assignment]:
+    """Streams can chain, so it follows them up."""
+    while task.role.writer is not None:
+        task = task.request.tasks[task.role.writer][0]
+        if task.assignment and task.assignment.watches_cache and task.stream:
+            yield task.assignment
