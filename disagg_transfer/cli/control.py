@@ -78,7 +78,7 @@ def reload(
     ] = False,
     timeout: Annotated[str, typer.Option(help="How long each worker's new runners may load.")] = "15m",
 ) -> None:
-    """Load new code, one worker at a time and between jobs. Needs the service key, if there are keys."""
+    """Load new code, and switch to it if all of it loads. Needs the service key, if there are keys."""
     workers = client.reload(role, in_place=in_place, timeout=duration("timeout", timeout))
     _tell(as_json, {"reloaded": workers}, f"reloaded {', '.join(workers)}")
 

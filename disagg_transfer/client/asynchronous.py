@@ -179,7 +179,7 @@ class AsyncClient:
     async def reload(
         self, role: str | None = None, *, in_place: bool = False, timeout: float | None = LOAD_TIMEOUT_S
     ) -> list[str]:
-        """Replaces runners a worker at a time, and returns their names. `timeout` is for each load."""
+        """Switches to new code if all loads, and returns the workers' names. `timeout` is for each load."""
         role = None if role is None else checked_id(role, "role")
         timeout_s = checked_timeout(math.inf if timeout is None else timeout) or 0.0
         return list(await self._ask(wire.Reload, role, bool(in_place), timeout_s))

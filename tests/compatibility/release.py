@@ -7,7 +7,7 @@ import tarfile
 from tests.support.cluster import ROOT
 from tests.support.prerequisites import find_tool, unavailable
 
-COMMIT = "fbc6d5f6849439d355578d9453f2bbb2890c6670"
+COMMIT = "320faa65b188a1efe5c5584076b0bb6262f7ac42"
 
 
 def unpack_release(folder):

@@ -10,6 +10,7 @@ import disagg_transfer
 from disagg_transfer import (
     AsyncClient,
     Client,
+    ConfigError,
     DuplicateRequest,
     Event,
     PayloadError,
@@ -20,13 +21,20 @@ from disagg_transfer import (
 )
 
 HOLD = {"last": [("hold",)]}
-STATUS = "pipeline requests roles workers clients buffered_bytes bad_messages violations recent_violations"
-ROLE_STATUS = "name waiting jobs_done retries seconds"
+STATUS = """
+    pipeline requests oldest_request roles workers clients buffered_bytes bad_messages violations
+    recent_violations
+"""
+ROLE_STATUS = """
+    name after codes running waiting jobs_done jobs_per_request retries batch_sizes affinity_hits
+    affinity_misses seconds stream_from stalled_s streams first_chunk_s
+"""
 WORKER_STATUS = """
     name role address state transport pid runner_pids concurrency jobs_open jobs_done send_pool_bytes
     send_used_bytes receive_pool_bytes receive_used_bytes overflow_used_bytes overflows used_bytes kept_bytes
     lent_bytes quarantined_bytes fences received_bytes arrivals checks verified_bytes sweeps slots_reused
-    violations injected advance_grants_used runner_restarts bad_messages
+    violations injected advance_grants_used runner_restarts bad_messages problem given_up code loaded_at
+    runner_memory_bytes runner_cpu_s runner_cpu_cores stream_wait_s cache_verified_bytes
 """
 
 
@@ -52,8 +60,18 @@ def payloads(client):
 
 def events(client):
     request = client.submit({}, params={"first": [("emit", "a")], "last": [("emit", "b"), ("crash", 1)]})
-    assert list(request.events()) == [Event("first", 1, "a"), Event("last", 1, "b"), Event("last", 2, "b")]
+    assert list(request.events()) == [Event("first", 1, "a"), Event("last", 1, "b")]
     assert request.result() == {}
+    request = client.submit({}, params={"last": [("emit", "b"), ("crash", 1)]})
+    assert list(request.events(restarts=True)) == [Event("last", 1, "b"), Event("last", 2, "b")]
+
+
+def operating(client):
+    assert client.run({"n": 1}, priority=3, affinity="key", worker="last-0", request_id="listed") == {"n": 1}
+    has("request_id state age_s duration_s error", client.requests(limit=1)[0])
+    assert client.reload("last") == ["last-0"]
+    raised(ConfigError, client.scale, "last", 2)
+    client.undrain("last-0")
 
 
 def errors(client):
@@ -76,8 +94,8 @@ def status(client):
     has("total active by_state", pipeline["requests"])
     has(ROLE_STATUS, pipeline["roles"][0])
     has(WORKER_STATUS, pipeline["workers"][0])
-    has("request_id state worker attempts error history", client.status("traced"))
-    has("role worker attempt outcome path spans", trace["jobs"][0])
+    has("request_id state worker roles attempts error error_type traceback history", client.status("traced"))
+    has("role worker part attempt outcome code path spans stream", trace["jobs"][0])
     has("phase start_s duration_s", trace["jobs"][0]["spans"][0])
     assert (trace["state"], client.status("unknown"), client.violations()) == ("done", None, [])
     assert sorted(client.flush()) == ["first-0", "last-0"]
@@ -102,6 +120,6 @@ async def awaited(address):
 if __name__ == "__main__":
     assert Path(disagg_transfer.__file__).is_relative_to(Path.cwd()), "this is not the released package"
     with Client(sys.argv[1]) as client:
-        for check in [graph] if sys.argv[2:] else (payloads, events, errors, status):
+        for check in [graph] if sys.argv[2:] else (payloads, events, errors, status, operating):
             check(client)
     asyncio.run(awaited(sys.argv[1]))

@@ -1,87 +1,26 @@
 """What the release's docs show stays as it is. Anything may be added, and nothing here may be edited."""
 
-import inspect
+import json
+import os
+import subprocess
+import sys
 import tomllib
 from operator import attrgetter
+from pathlib import Path
 
 import pytest
-import typer
 
 import disagg_transfer
-import disagg_transfer.config
-import disagg_transfer.oracle
 from disagg_transfer import DisaggError, RequestFailed, Runner
-from disagg_transfer.cli import app
 from disagg_transfer.config import parse_config
+from tests.compatibility import surface
+from tests.compatibility.release import unpack_release
 from tests.support.cluster import PATIENCE_S, role
 
-SUBMIT = "self, inputs, *, params=None, timeout=None, request_id=None, max_attempts=None"
-CLIENT = {
-    "Client": "address='tcp://127.0.0.1:5570', key_file=None, *, connect_timeout=10.0",
-    "Client.run": SUBMIT,
-    "Client.submit": SUBMIT,
-    "Client.close": "self",
-    "Client.cancel": "self, request_id",
-    "Client.status": "self, request_id=None",
-    "Client.trace": "self, request_id",
-    "Client.flush": "self, timeout=None",
-    "Client.drain": "self, worker",
-    "Client.violations": "self",
-    "Request.result": "self, timeout=None",
-    "Request.events": "self",
-    "Request.cancel": "self",
-}
-SIGNATURES = {
-    **CLIENT,
-    **{f"Async{name}": signature for name, signature in CLIENT.items()},
-    "Event": "role, attempt, value",
-    "Job.emit": "self, value",
-    "Job.release": "self",
-    "Job.empty": "self, shape, dtype",
-    "Job.finish": "self, output=None",
-    "Job.fail": "self, error, retry=False",
-    "Job.shard": "self, key, dim, *, start=None, length=None",
-    "Job.load_pages": "self, key, cache, pages, *, dim=0, shard_dim=None, start=None, length=None",
-    "Runner.attach": "name=None, rank=None, runtime_dir=None, *, pipeline=None, timeout=60.0, on_flush=None",
-    "Runner.take": "self, max_jobs=1, timeout=None",
-    "Runner.close": "self",
-    "Runner.send": "self, worker_name, key, payload, timeout=None",
-    "Runner.receive": "self, key, timeout=None",
-    "Pages": "cache, pages, *, dim=0",
-    "Shard": "tensor, dim, *, start=None, total=None",
-    "config.load_config": "path",
-    "oracle.Plan.of_sizes": "sizes",
-    "oracle.Plan.params": "self",
-    "oracle.Plan.is_right": "self, request_id, result",
-}
 ERRORS = """
     RequestFailed RequestTimedOut RequestCancelled DuplicateRequest Overloaded Unreachable PayloadError
-    ConfigError
+    ConfigError InvalidRequest Restarted
 """
-
-# FLAG=VARIABLE where the environment can give it too.
-SERVING = "-c --config=DISAGG_CONFIG --metrics=DISAGG_METRICS --log-level=DISAGG_LOG_LEVEL"
-SERVING += " --log-format=DISAGG_LOG_FORMAT"
-PLACING = "--gpus=DISAGG_GPUS --runtime-dir=DISAGG_RUNTIME_DIR"
-TALKING = "-c=DISAGG_CONFIG --address=DISAGG_ADDRESS --key-file=DISAGG_KEY_FILE --connect-timeout --json"
-FLAGS = {
-    "up": f"{SERVING} {PLACING}",
-    "controller": SERVING,
-    "worker": f"""{SERVING} {PLACING} --role=DISAGG_ROLE --name=DISAGG_NAME --host=DISAGG_HOST
-        --control-port=DISAGG_CONTROL_PORT --data-ports=DISAGG_DATA_PORTS --rdma-device=DISAGG_RDMA_DEVICE""",
-    "keygen": "folder",
-    "submit": f"{TALKING} inputs --params --file --output -o --request-id --id --timeout --max-attempts",
-    "status": f"{TALKING} request_id",
-    "cancel": f"{TALKING} request_id",
-    "flush": f"{TALKING} --timeout",
-    "drain": f"{TALKING} worker --timeout --wait --no-wait",
-    "violations": TALKING,
-    "top": f"{TALKING} --interval --count -n",
-    "trace": f"{TALKING} request_id --chrome",
-    "demo": "--requests --transport",
-    "doctor": f"{TALKING} --role --rdma-device --canary --injections",
-    "bench": f"{TALKING} --transport --same-host --sizes --requests --in-flight",
-}
 
 DEFAULTS = """
 name = "default"
@@ -123,6 +62,7 @@ receive_pool = "256MiB"
 overflow = "8GiB"
 """
 KINDS_OF_DAMAGE = "after_seal after_arrival free_space wrong_slot truncate drop swap overrun"
+KINDS_OF_CACHE_DAMAGE = "table_swap page_reuse page_in_use page_idle page_after_forward page_in_transit"
 OTHER_SETTINGS = [
     {"controller": {"bind": "tcp://0.0.0.0:5570"}},
     {"security": {"key_file": "service.key", "client_key_file": "client.key"}},
@@ -131,20 +71,45 @@ OTHER_SETTINGS = [
     {"transfer": {"transport": "rdma"}, "canary": {"mode": "off"}},
     {"roles": [{"name": "a", "handler": "model:Class", "options": {"steps": 3}, "policy": "round_robin"}]},
     {"roles": [{"name": "a", "policy": "max_free_bytes", "device": "cuda", "pool_device": "cuda"}]},
+    {"roles": [{"name": "a", "handler": "a:b", "batch": 4, "batch_wait": "5ms", "cpu_threads": 2}]},
+    {
+        "roles": [
+            {"name": "a", "command": ["a"], "python": "bin/python", "env": {"A": "b"}, "share_gpus": True}
+        ]
+    },
+    {"roles": [{"name": "a", "after": "@client"}, {"name": "b", "when": ["x"], "after": ["a", "@client"]}]},
+    {"roles": [{"name": "a"}, {"name": "b", "stream_from": "a", "stream_window": "1MiB"}]},
+    {"http": {"token_file": "http.token", "max_body": "1MiB", "max_held": "1GiB"}},
+    {"http": {"inputs": {"x": {"datatype": "BOOL", "shape": [-1, 64], "optional": True}}}},
+    {"http": {"outputs": {"y": {"datatype": "FP32", "shape": [1]}}}},
+    {"perturbation": {"kinds": KINDS_OF_CACHE_DAMAGE.split()}},
 ]
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_call_takes_the_same_arguments(name):
-    pinned = inspect.signature(eval(f"lambda {SIGNATURES[name]}: None")).parameters
-    current = inspect.signature(attrgetter(name)(disagg_transfer)).parameters
-    for index, was in enumerate(pinned.values()):
-        now = current[was.name]
-        assert was.default is was.empty or now.default == was.default, was
-        assert now.kind in (was.kind, now.POSITIONAL_OR_KEYWORD), was
-        assert was.kind is was.KEYWORD_ONLY or list(current).index(was.name) == index, was
-    for added in (current[key] for key in current.keys() - pinned.keys()):
-        assert added.default is not added.empty or added.kind in (added.VAR_POSITIONAL, added.VAR_KEYWORD)
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = unpack_release(tmp_path_factory.mktemp("release"))
+    env = os.environ | {"PYTHONPATH": str(folder)}
+    found = json.loads(subprocess.check_output([sys.executable, surface.__file__], env=env, cwd=folder))
+    assert Path(found["package"]).is_relative_to(folder), "this is not the released package"
+    return found
+
+
+def test_each_name_stays_and_takes_the_same_arguments(released):
+    current = surface.names()
+    assert {"Client.reload", "Job.resume", "Route", "CacheCanary.step"} <= released["names"].keys()
+    for name, pinned in released["names"].items():
+        assert name in current
+        if pinned is None:
+            continue
+        by_name = {each["name"]: each for each in current[name]}
+        for index, was in enumerate(pinned):
+            now = by_name.pop(was["name"])
+            assert was["default"] in (None, now["default"]), (name, was)
+            assert now["kind"] in (was["kind"], "POSITIONAL_OR_KEYWORD"), (name, was)
+            assert was["kind"] in ("KEYWORD_ONLY", "VAR_KEYWORD") or current[name][index] is now, (name, was)
+        for added in by_name.values():
+            assert added["default"] or added["kind"].startswith("VAR_"), (name, added)
 
 
 def test_the_errors_keep_their_names_base_and_fields():
@@ -163,17 +128,16 @@ def test_a_request_a_runner_and_a_job_keep_their_attributes(cluster):
         assert (job.cancelled, job.ended) == (False, False)
 
 
-@pytest.mark.parametrize("command", FLAGS)
-def test_a_command_keeps_its_flags_and_their_variables(command):
-    parameters = typer.main.get_command(app).commands[command].params
-    variables = {flag: each.envvar for each in parameters for flag in (*each.opts, *each.secondary_opts)}
-    for flag, _, variable in (pinned.partition("=") for pinned in FLAGS[command].split()):
-        assert flag in variables
-        assert not variable or variables[flag] == variable
+def test_each_flag_keeps_its_variable_and_default(released):
+    current = surface.flags()
+    assert {" --version", "reload --in-place", "up --http"} <= released["flags"].keys()
+    assert {flag: current.get(flag) for flag in released["flags"]} == released["flags"]
 
 
-def test_the_version_flag_stays():
-    assert any("--version" in each.opts for each in typer.main.get_command(app).params)
+def test_each_key_keeps_its_default(released):
+    current = surface.keys()
+    assert {"roles.stream_from", "http.max_held_bytes"} <= released["keys"].keys()
+    assert {key: current.get(key) for key in released["keys"]} == released["keys"]
 
 
 def test_the_config_keys_keep_their_defaults():

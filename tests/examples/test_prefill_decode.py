@@ -219,5 +219,5 @@ def test_after_a_decode_worker_is_killed_the_next_goes_on_and_no_token_comes_twi
     assert (len(pieces), last.finish_reason) == (100, "length")
     assert pipeline.client.status(received[0].id)["attempts"]["decode"] > 1
     assert [event.value["token"] for event in beside.events()] == beside.result()["tokens"] == whole["tokens"]
-    assert beside.result()["resumed_tokens"] >= 5
+    assert beside.result()["resumed_tokens"] == 0  # the canary had not read all the pages behind them
     assert not pipeline.client.violations()
