@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from disagg_transfer.addresses import is_loopback
 from disagg_transfer.config import Config
 from disagg_transfer.errors import ConfigError
-from disagg_transfer.http.documents import error_response
 from disagg_transfer.http.errors import HttpError
+from disagg_transfer.http.responses import error_response
 
 _PROBES = ("/v2/health/live", "/v2/health/ready")
 _TOKEN = re.compile(rb"[!-~]{16,}")

@@ -16,11 +16,12 @@ from disagg_transfer.config import Config
 from disagg_transfer.config.http import Declared
 from disagg_transfer.errors import DisaggError
 from disagg_transfer.http import generate, infer
-from disagg_transfer.http.body import Memory
 from disagg_transfer.http.call import MODEL_VERSION
-from disagg_transfer.http.documents import error_response, response
+from disagg_transfer.http.converter import Converter
 from disagg_transfer.http.exchange import Exchange, check_model
-from disagg_transfer.http.own_routes import OwnExchange, OwnRoutes
+from disagg_transfer.http.memory import Memory
+from disagg_transfer.http.own_routes import OwnExchange, OwnRoutes, method_and_path
+from disagg_transfer.http.responses import error_response, response
 
 _NAME = "disagg-transfer"
 _STATUS_PATIENCE_S = 2.0
@@ -50,7 +51,9 @@ class _Readiness:
 
 
 def build_app(client: AsyncClient, config: Config, own: OwnRoutes | None = None) -> Starlette:
-    readiness, memory = _Readiness(client), Memory(config.http.max_held_bytes)
+    readiness = _Readiness(client)
+    memory = Memory(config.http.max_held_bytes)
+    converter = Converter()
     server = {"name": _NAME, "version": version(_NAME), "extensions": ["binary_tensor_data", "generate"]}
     model = {"name": config.name, "versions": [MODEL_VERSION], "platform": _NAME}
     tensors = {"inputs": _listed(config.http.inputs), "outputs": _listed(config.http.outputs)}
@@ -78,9 +81,9 @@ def build_app(client: AsyncClient, config: Config, own: OwnRoutes | None = None)
         return answer
 
     exchanges = {
-        "infer": Exchange(client, config, memory, infer.parse, infer.render),
-        "generate": Exchange(client, config, memory, generate.parse, generate.render),
-        "generate_stream": Exchange(client, config, memory, generate.parse, None),
+        "infer": Exchange(client, config, memory, converter, infer.parse, infer.render),
+        "generate": Exchange(client, config, memory, converter, generate.parse, generate.render),
+        "generate_stream": Exchange(client, config, memory, converter, generate.parse, None),
     }
     routes = []
     for path in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
@@ -92,9 +95,10 @@ def build_app(client: AsyncClient, config: Config, own: OwnRoutes | None = None)
         Route("/v2/health/ready", ready),
     ]
     if own:
-        for path, endpoint in own.endpoints.items():
-            exchange = OwnExchange(client, config, memory, endpoint, own.error_body)
-            routes.append(Route(path, exchange, methods=["POST"]))
+        for route, endpoint in own.endpoints.items():
+            method, path = method_and_path(route)
+            exchange = OwnExchange(client, config, memory, converter, endpoint, own.error_body)
+            routes.append(Route(path, exchange, methods=[method]))
     return Starlette(routes=routes, exception_handlers={HTTPException: on_error, DisaggError: on_error})
 
 

@@ -1,43 +1,17 @@
-"""Reads bodies within their limits, and bounds what all open requests hold together."""
+"""Reads bodies within their limits."""
 
 import asyncio
 import zlib
-from dataclasses import dataclass
 
 from starlette.requests import Request
 
 from disagg_transfer.config.values import format_size
-from disagg_transfer.errors import Overloaded
 from disagg_transfer.http.errors import HttpError, brief
+from disagg_transfer.http.memory import Share
 from disagg_transfer.limits import MIB
 
 PAUSE_S = 30.0  # that a caller may neither send its body nor read its answer
 ZLIB_FORMATS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
-
-
-@dataclass
-class Memory:
-    limit_bytes: int
-    held_bytes: int = 0
-
-
-@dataclass
-class Share:
-    """One request's part of the memory. A request that is alone always fits."""
-
-    memory: Memory
-    held_bytes: int = 0
-
-    def take(self, size: int) -> None:
-        memory = self.memory
-        if memory.held_bytes + size > memory.limit_bytes and memory.held_bytes > self.held_bytes:
-            raise Overloaded(f"open requests fill http.max_held ({format_size(memory.limit_bytes)})")
-        memory.held_bytes += size
-        self.held_bytes += size
-
-    def give_back(self, size: int) -> None:
-        self.memory.held_bytes -= size
-        self.held_bytes -= size
 
 
 async def read_body(request: Request, limit_bytes: int, share: Share) -> bytearray:

@@ -1,10 +1,11 @@
-"""A parsed request, as the arguments of the client's `run` and `submit`."""
+"""A parsed request, and what the answer needs to know of it."""
 
 import os
 from dataclasses import dataclass, field
 from typing import Any
 
 from disagg_transfer.arguments import checked_id, checked_priority, checked_timeout
+from disagg_transfer.client.submission import Caller, Submission
 from disagg_transfer.config import values
 from disagg_transfer.http.errors import HttpError
 
@@ -13,28 +14,53 @@ MODEL_VERSION = "1"
 
 @dataclass
 class Call:
-    inputs: dict[str, Any]
-    arguments: dict[str, Any]
+    request_id: str
+    has_callers_id: bool
+    timeout_s: float | None
+    priority: int
+    affinity: str | None
+    params: dict[str, Any]
+    inputs: dict[str, Any] = field(default_factory=dict)
     # For `infer`: whether each output is wanted as binary data. If none is named, all go as `binary` says.
     outputs: dict[str, bool] = field(default_factory=dict)
     binary: bool = False
 
+    @classmethod
+    def of(cls, request_id: Any, parameters: dict[str, Any]) -> "Call":
+        """Takes the request's own arguments out of `parameters`."""
+        timeout, priority, affinity = (
+            parameters.pop(key, None) for key in ("timeout", "priority", "affinity")
+        )
+        has_id = request_id not in (None, "")
+        try:
+            return cls(
+                request_id=checked_id(request_id, "id") if has_id else os.urandom(16).hex(),
+                has_callers_id=has_id,
+                timeout_s=_seconds(timeout),
+                priority=0 if priority is None else checked_priority(priority),
+                affinity=None if affinity is None else checked_id(affinity, "affinity"),
+                params=parameters,
+            )
+        except (TypeError, ValueError, RecursionError) as error:
+            raise HttpError(str(error)) from None
 
-def arguments_of(request_id: Any, parameters: Any) -> dict[str, Any]:
-    if not isinstance(parameters, dict | None):
-        raise HttpError("`parameters` must be a JSON object")
-    params = dict(parameters or {})
-    timeout, priority, affinity = (params.pop(key, None) for key in ("timeout", "priority", "affinity"))
-    try:
-        return {
-            "request_id": os.urandom(16).hex() if request_id in (None, "") else checked_id(request_id, "id"),
-            "timeout": _seconds(timeout),
-            "priority": 0 if priority is None else checked_priority(priority),
-            "affinity": None if affinity is None else checked_id(affinity, "affinity"),
-            "params": params,
-        }
-    except (TypeError, ValueError, RecursionError) as error:
-        raise HttpError(str(error)) from None
+    def packed(self, caller: Caller, watch: bool) -> Submission:
+        """The inputs and params move into it, and take far less memory there."""
+        submission = Submission(
+            caller=caller,
+            inputs=self.inputs,
+            params=self.params,
+            timeout=self.timeout_s,
+            request_id=self.request_id,
+            max_attempts=None,
+            priority=self.priority,
+            affinity=self.affinity,
+            worker=None,
+            watch=watch,
+        )
+        self.inputs = {}
+        self.params = {}
+        return submission
 
 
 def _seconds(timeout: Any) -> float | None:

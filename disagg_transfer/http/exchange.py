@@ -1,31 +1,34 @@
 """One POST, from its body to its answer."""
 
-import asyncio
 import contextlib
 import traceback
-import zlib
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from disagg_transfer.client.asynchronous import AsyncClient
+from disagg_transfer.client.submission import Submission
 from disagg_transfer.config import Config
-from disagg_transfer.http.body import ZLIB_FORMATS, Memory, Share, read_body
+from disagg_transfer.http.body import read_body
 from disagg_transfer.http.call import MODEL_VERSION, Call
-from disagg_transfer.http.documents import error_response
+from disagg_transfer.http.content import Content
+from disagg_transfer.http.converter import FEW_VALUES, Converter
+from disagg_transfer.http.decoding import Decoder, has_few_values
 from disagg_transfer.http.errors import HttpError, brief, describe
 from disagg_transfer.http.generate import describe_event, describe_result
-from disagg_transfer.http.stream import Events, EventStream
-from disagg_transfer.limits import INLINE_BYTES, MIB
+from disagg_transfer.http.memory import Memory, Share
+from disagg_transfer.http.responses import Answer, error_response, send_answer, until_hung_up
+from disagg_transfer.http.stream import EventStream, event_of, framed
+from disagg_transfer.payload.format import FOOTER
 
-Parser = Callable[[bytearray, Mapping[str, str], Config], Call]
-Renderer = Callable[[dict[str, Any], Call, Config], tuple[bytes, dict[str, str]]]
+Parser = Callable[[bytearray, Mapping[str, str], Config, Decoder], Call]
+Renderer = Callable[[dict[str, Any], Call, Config], Answer]
+T = TypeVar("T")
 
 
 def check_model(request: Request, config: Config) -> None:
@@ -37,109 +40,112 @@ def check_model(request: Request, config: Config) -> None:
 
 @dataclass(frozen=True)
 class Exchange:
-    """An ASGI application. Without `render` it answers with a stream."""
+    """An ASGI application. Without `render` it answers with a stream.
+
+    It builds the client's Submission and reads its result itself, since `run` would do both on the loop.
+    """
 
     client: AsyncClient
     config: Config
     memory: Memory
+    converter: Converter
     parse: Parser
     render: Renderer | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, share, headers = Request(scope, receive), Share(self.memory), []
+        request = Request(scope, receive)
+        share = Share(self.memory)
+        headers: dict[str, str] = {}
         try:
-            try:
-                call = await self._read(request, share)
-                headers.append((b"x-request-id", quote(call.arguments["request_id"]).encode()))
-                with under_callers_trace(self.client, request):
-                    async with until_hung_up(receive):
-                        if self.render is None:
-                            await EventStream(self._events(call), describe, share).send_to(send, headers)
-                            return
-                        result = await self.client.run(call.inputs, **call.arguments)
-                render = partial(self.render, result, call, self.config)
-                rendered = render() if _is_small(result) else await asyncio.to_thread(render)
-                response = await _compressed(request, *rendered)
-                share.give_back(share.held_bytes)
-                share.take(len(response.body))
-                del call, result, render
-            except ClientDisconnect:
-                return
-            except Exception as error:
-                response = error_response(error)
-                # Its frames are in a cycle, and would keep the body until the next collection.
-                traceback.clear_frames(error.__traceback__)
-                error.__traceback__ = None
-            await send_in_pieces(send, response, headers)
+            answer = await self._answer(request, send, share, headers)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            response = error_response(error, headers)
+            # Its frames are in a cycle, and would keep the body until the next collection.
+            traceback.clear_frames(error.__traceback__)
+            error.__traceback__ = None
+            await response(scope, receive, send)
+        else:
+            if answer:
+                await send_answer(request, send, answer, headers, self.converter)
         finally:
-            share.give_back(share.held_bytes)
+            share.resize(0)
 
-    async def _read(self, request: Request, share: Share) -> Call:
+    async def _answer(
+        self, request: Request, send: Send, share: Share, headers: dict[str, str]
+    ) -> Answer | None:
+        """None once it has sent a stream."""
+        render = self.render
+        call, submission = await self._read(request, share)
+        headers["X-Request-Id"] = quote(call.request_id)
+        share.resize(len(submission.data) + len(submission._params))
+        async with until_hung_up(request.receive):
+            if render is None:
+                events = self._events(call, submission, share)
+                await EventStream(events, describe, share, self.converter).send_to(send, headers)
+                return None
+            await self.client._start(submission)
+        share.resize(0)
+        answer = await self._convert_result(
+            submission, share, lambda result: render(result, call, self.config)
+        )
+        share.resize(answer.content.held_bytes())
+        return answer
+
+    async def _read(self, request: Request, share: Share) -> tuple[Call, Submission]:
         check_model(request, self.config)
         body = await read_body(request, self.config.http.max_body_bytes, share)
-        if len(body) <= INLINE_BYTES:
-            return self.parse(body, request.headers, self.config)
-        return await asyncio.to_thread(self.parse, body, request.headers, self.config)
+        with under_callers_trace(self.client, request):
+            pack = partial(self._pack, body, request.headers)
+            return await self.converter.convert(pack, len(body), has_few_values(body))
 
-    async def _events(self, call: Call) -> Events:
-        submitted = await self.client.submit(call.inputs, **call.arguments)
+    def _pack(self, body: bytearray, headers: Mapping[str, str]) -> tuple[Call, Submission]:
+        with Decoder(self.memory.limit_bytes) as decoder:
+            call = self.parse(body, headers, self.config, decoder)
+            return call, call.packed(self.client._caller, watch=self.render is None)
+
+    async def _events(
+        self, call: Call, submission: Submission, share: Share
+    ) -> AsyncGenerator[Content, None]:
+        submitted = await self.client._start(submission)
         try:
             async for event in submitted.events():
-                yield describe_event(event, self.config)
-            if result := await submitted.result():
-                yield describe_result(result, self.config)
+                yield await event_of(describe_event(event, call, self.config), self.converter)
+
+            def render(result: dict[str, Any]) -> Content | None:
+                return framed(describe_result(result, call, self.config)) if result else None
+
+            if last := await self._convert_result(submission, share, render):
+                yield last
         finally:
             await submitted.cancel()
+
+    async def _convert_result(
+        self, submission: Submission, share: Share, render: Callable[[dict[str, Any]], T]
+    ) -> T:
+        """Raises the request's error, if it has failed."""
+        payload = submission._outcome
+        if payload is None or isinstance(payload, Exception):
+            return render(submission.result())
+
+        def convert() -> T:
+            try:
+                return render(submission.result())
+            finally:
+                submission._outcome = None  # so that only the answer stays
+                submission._result = None
+
+        manifest_bytes, _ = FOOTER.unpack(payload[-FOOTER.size :])
+        size_bytes = len(payload)
+        del payload
+        share.take(size_bytes)
+        try:
+            return await self.converter.convert(convert, size_bytes, manifest_bytes <= FEW_VALUES)
+        finally:
+            share.give_back(size_bytes)
 
 
 def under_callers_trace(client: AsyncClient, request: Request) -> contextlib.AbstractContextManager[Any]:
     tracing = client._caller.tracing
     return tracing.under(request.headers) if tracing else contextlib.nullcontext()
-
-
-def _is_small(result: dict[str, Any]) -> bool:
-    return all(
-        len(value) <= INLINE_BYTES
-        if isinstance(value, str | bytes)
-        else isinstance(value, int | float | None)
-        for value in result.values()
-    )
-
-
-@contextlib.asynccontextmanager
-async def until_hung_up(receive: Receive) -> AsyncIterator[None]:
-    """Cancels the block, and with it the request, when the caller goes away."""
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        block.reschedule(0)
-
-    try:
-        async with asyncio.timeout(None) as block:
-            watcher = asyncio.create_task(watch())
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        if not block.expired():
-            raise
-        raise ClientDisconnect from None
-
-
-async def _compressed(request: Request, body: bytes, headers: dict[str, str]) -> Response:
-    """Only if one coding is asked for. Most clients list several unasked, and tensors shrink little."""
-    if (coding := request.headers.get("Accept-Encoding")) in ZLIB_FORMATS:
-        body = await asyncio.to_thread(zlib.compress, body, 1, ZLIB_FORMATS[coding])
-        headers["Content-Encoding"] = coding
-    return Response(body, headers=headers)
-
-
-async def send_in_pieces(send: Send, response: Response, headers: list[tuple[bytes, bytes]]) -> None:
-    """So what a slow caller has not read stays here, where it is counted."""
-    headers, body = response.raw_headers + headers, response.body
-    await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
-    for start in range(0, len(body), MIB):
-        more = start + MIB < len(body)
-        await send({"type": "http.response.body", "body": body[start : start + MIB], "more_body": more})

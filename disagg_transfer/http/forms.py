@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from disagg_transfer.http.errors import HttpError, brief
+from disagg_transfer.limits import MIB
 
 _MAX_PARTS = 1000
 _UNENCODED = (b"7bit", b"8bit", b"binary")
@@ -53,7 +54,7 @@ def read_form(body: bytearray, content_type: str) -> list[Part]:
     try:
         if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
             raise ValueError("its Content-Type has no boundary")
-        MultipartParser(
+        parser = MultipartParser(
             boundary,
             {
                 "on_part_begin": begin_part,
@@ -63,7 +64,9 @@ def read_form(body: bytearray, content_type: str) -> list[Part]:
                 "on_part_data": lambda data, start, end: parts[-1].data.extend(memoryview(data)[start:end]),
                 "on_end": lambda: ended.append(True),
             },
-        ).write(bytes(body))
+        )
+        for start in range(0, len(body), MIB):
+            parser.write(bytes(memoryview(body)[start : start + MIB]))
         if not ended:
             raise ValueError("it ends before its last boundary")
         if not all(part.name for part in parts):

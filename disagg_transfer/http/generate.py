@@ -6,37 +6,55 @@ from typing import Any
 from disagg_transfer.client.events import Event
 from disagg_transfer.config import Config
 from disagg_transfer.config.http import Declared
-from disagg_transfer.http import documents
-from disagg_transfer.http.call import Call, arguments_of, heading
+from disagg_transfer.http.call import Call, heading
+from disagg_transfer.http.content import Content
+from disagg_transfer.http.decoding import Decoder
 from disagg_transfer.http.errors import HttpError, brief
 from disagg_transfer.http.forms import Part, read_form
+from disagg_transfer.http.responses import Answer
 from disagg_transfer.http.tensors import Tensor, check_fit, check_names, flatten, nested
 
 _STREAM_KEYS = ("pipeline_role", "final", "error")  # a caller tells the kinds of event apart by them
 
 
-def parse(body: bytearray, headers: Mapping[str, str], config: Config) -> Call:
+def parse(body: bytearray, headers: Mapping[str, str], config: Config, decoder: Decoder) -> Call:
     declared, content_type = config.http.inputs, headers.get("Content-Type", "")
     # Any other type is read as JSON, because `curl -d` calls its body a form.
     if content_type.lower().startswith("multipart/form-data"):
-        inputs = _fields(read_form(body, content_type), declared)
-    elif not isinstance(inputs := documents.decode(body, "the body"), dict):
+        inputs = _fields(read_form(body, content_type), declared, decoder)
+    elif not isinstance(inputs := decoder.decode(body, "the body"), dict):
         raise HttpError('the body must be a JSON object, such as {"prompt": "a cat"}')
     request_id = None if "id" in declared else inputs.pop("id", None)
-    arguments = arguments_of(request_id, inputs.pop("parameters", None))
-    check_names(inputs, declared)
+    if not isinstance(parameters := inputs.pop("parameters", None), dict | None):
+        raise HttpError("`parameters` must be a JSON object")
+    parameters = parameters or {}
     if declared:
+        _move_parameters(inputs, parameters, declared)
+        check_names(inputs, declared)
         inputs = {name: _fitted(name, value, declared[name]) for name, value in inputs.items()}
-    return Call(inputs, arguments)
+    call = Call.of(request_id, parameters)
+    call.inputs = inputs
+    return call
 
 
-def _fields(parts: list[Part], declared: dict[str, Declared]) -> dict[str, Any]:
+def _move_parameters(
+    inputs: dict[str, Any], parameters: dict[str, Any], declared: dict[str, Declared]
+) -> None:
+    """Only lone values, as in Triton. A list or a file is more likely a misspelled input."""
+    for name in list(inputs):
+        if name not in declared and isinstance(inputs[name], str | int | float | None):
+            if name in parameters:
+                raise HttpError(f"the parameter {brief(name)} is given twice: in `parameters`, and beside it")
+            parameters[name] = inputs.pop(name)
+
+
+def _fields(parts: list[Part], declared: dict[str, Declared], decoder: Decoder) -> dict[str, Any]:
     found: dict[str, list[Any]] = {}
     for part in parts:
         what = f"the field {brief(part.name)}"
         is_numeric = part.name in declared and declared[part.name].datatype != "BYTES"
         if part.name == "parameters" or is_numeric or (part.is_json and not part.is_file):
-            value = documents.decode(part.data, what)
+            value = decoder.decode(part.data, what)
         else:
             value = bytes(part.data) if part.is_file else part.text()
         found.setdefault(part.name, []).append(value)
@@ -44,7 +62,11 @@ def _fields(parts: list[Part], declared: dict[str, Declared]) -> dict[str, Any]:
 
 
 def _fitted(name: str, value: Any, declared: Declared) -> Any:
+    if value is None:  # within a list it stands for NaN
+        raise HttpError(f"input {name!r} is null; give it a value, or leave it out")
     shape, items = flatten(value)
+    if not items:  # no row shows the later dimensions
+        shape += [max(length, 0) for length in declared.shape[len(shape) :]]
     shape = declared.padded(shape)
     try:
         check_fit(declared.datatype, shape, declared)
@@ -54,21 +76,26 @@ def _fitted(name: str, value: Any, declared: Declared) -> Any:
     return nested(items, shape) if declared.datatype == "BYTES" else tensor.to_payload()
 
 
-def render(result: dict[str, Any], call: Call, config: Config) -> tuple[bytes, dict[str, str]]:
-    return documents.encode(_beside(heading(config.name), result)), {"Content-Type": "application/json"}
+def render(result: dict[str, Any], call: Call, config: Config) -> Answer:
+    return Answer(Content.of_json(_beside(_heading(call, config), result)))
 
 
-def describe_event(event: Event, config: Config) -> dict[str, Any]:
+def describe_event(event: Event, call: Call, config: Config) -> dict[str, Any]:
     value = event.value
     if not isinstance(value, dict):
         is_answer = isinstance(value, str) and event.role == config.roles[-1].name
         value = {"text_output" if is_answer else "value": value}
-    return _beside(heading(config.name) | {"pipeline_role": event.role}, value, _STREAM_KEYS)
+    return _beside(_heading(call, config) | {"pipeline_role": event.role}, value, _STREAM_KEYS)
 
 
-def describe_result(result: dict[str, Any], config: Config) -> dict[str, Any]:
+def describe_result(result: dict[str, Any], call: Call, config: Config) -> dict[str, Any]:
     """As a stream's last event."""
-    return _beside(heading(config.name) | {"final": True}, result, _STREAM_KEYS)
+    return _beside(_heading(call, config) | {"final": True}, result, _STREAM_KEYS)
+
+
+def _heading(call: Call, config: Config) -> dict[str, Any]:
+    """With an id only if the caller gave one, as Triton does. Otherwise a result may use that key."""
+    return heading(config.name) | {"id": call.request_id} if call.has_callers_id else heading(config.name)
 
 
 def _beside(own: dict[str, Any], handlers: dict[str, Any], reserved: Collection[str] = ()) -> dict[str, Any]:

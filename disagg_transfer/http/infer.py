@@ -6,11 +6,13 @@ from typing import Annotated, Any
 import msgspec
 
 from disagg_transfer.config import Config
-from disagg_transfer.config.http import DATATYPES
+from disagg_transfer.config.http import DATATYPES, Declared
 from disagg_transfer.config.values import LONGEST_DURATION_S
-from disagg_transfer.http import documents
-from disagg_transfer.http.call import Call, arguments_of, heading
+from disagg_transfer.http.call import Call, heading
+from disagg_transfer.http.content import Content
+from disagg_transfer.http.decoding import Decoder
 from disagg_transfer.http.errors import HttpError, brief
+from disagg_transfer.http.responses import Answer
 from disagg_transfer.http.tensors import Tensor, check_fit, check_names
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -37,7 +39,7 @@ class _Output(msgspec.Struct):
 
 class _Input(_Output, kw_only=True):
     datatype: str
-    shape: list[_Natural]
+    shape: Annotated[list[_Natural], msgspec.Meta(max_length=10_000)]
     data: Any = None
 
 
@@ -45,16 +47,18 @@ class _Request(msgspec.Struct):
     inputs: Annotated[list[_Input], msgspec.Meta(max_length=10_000)]
     id: str | None = None
     parameters: dict[str, Any] | None = None
-    outputs: list[_Output] | None = None
+    outputs: Annotated[list[_Output], msgspec.Meta(max_length=10_000)] | None = None
 
 
-def parse(body: bytearray, headers: Mapping[str, str], config: Config) -> Call:
+def parse(body: bytearray, headers: Mapping[str, str], config: Config, decoder: Decoder) -> Call:
     length = headers.get(_JSON_LENGTH, str(len(body)))
     if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
         raise HttpError(f"{_JSON_LENGTH} is {brief(length)}, and the body has {len(body)} bytes")
+    if _JSON_LENGTH in headers and int(length) == 0:
+        return _parse_raw(body, config.http.inputs)
     text, binary = memoryview(body)[: int(length)], memoryview(body)[int(length) :]
     try:
-        request = msgspec.convert(documents.decode(text, "the body"), _Request)
+        request = msgspec.convert(decoder.decode(text, "the body"), _Request)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise HttpError(f"the body is no inference request: {error}") from None
     parameters = request.parameters or {}
@@ -65,8 +69,29 @@ def parse(body: bytearray, headers: Mapping[str, str], config: Config) -> Call:
     for output in request.outputs or ():
         chosen = output.parameters.binary_data if output.parameters else None
         outputs[output.name] = all_binary if chosen is None else chosen
-    arguments = arguments_of(request.id, parameters)
-    return Call(_read_inputs(request.inputs, binary, config), arguments, outputs, all_binary)
+    call = Call.of(request.id, parameters)
+    call.inputs = _read_inputs(request.inputs, binary, config)
+    call.outputs = outputs
+    call.binary = all_binary
+    return call
+
+
+def _parse_raw(body: bytearray, inputs: dict[str, Declared]) -> Call:
+    """The body is the data of the model's one input, and every output goes as binary data."""
+    if len(inputs) != 1:
+        raise HttpError(
+            f"{_JSON_LENGTH} is 0, which makes this a raw binary request. That needs exactly one input "
+            f"under [http.inputs], and the model declares {len(inputs)}"
+        )
+    ((name, declared),) = inputs.items()
+    try:
+        tensor = Tensor.from_raw(declared, memoryview(body))
+    except ValueError as error:
+        raise HttpError(f"input {name!r} {error}") from None
+    call = Call.of(None, {})
+    call.inputs = {name: tensor.to_payload()}
+    call.binary = True
+    return call
 
 
 def _from_microseconds(timeout: Any) -> Any:
@@ -110,8 +135,10 @@ def _read_inputs(entries: list[_Input], binary: memoryview, config: Config) -> d
     return inputs
 
 
-def render(result: dict[str, Any], call: Call, config: Config) -> tuple[bytes, dict[str, str]]:
-    entries, parts = [], []
+def render(result: dict[str, Any], call: Call, config: Config) -> Answer:
+    entries = []
+    binary_outputs = []
+    leaves_some_out = 0 < len(call.outputs) < len(result)
     for name, as_binary in (call.outputs or dict.fromkeys(result, call.binary)).items():
         if name not in result:
             raise HttpError(f"the result has no output {brief(name)}; it has {', '.join(result)}")
@@ -119,18 +146,22 @@ def render(result: dict[str, Any], call: Call, config: Config) -> tuple[bytes, d
             tensor = Tensor.from_result(result[name], config.http.outputs.get(name))
         except ValueError as error:
             raise HttpError(f"output {brief(name)} {error}", 500) from None
+        if leaves_some_out:  # a view would keep the whole result in memory, uncounted
+            tensor = tensor.copy()
         entry: dict[str, Any] = {"name": name, "datatype": tensor.datatype, "shape": tensor.shape}
         if as_binary:
-            parts.append(tensor.to_binary())
-            entry["parameters"] = {"binary_data_size": len(parts[-1])}
+            binary_outputs.append(tensor)
+            entry["parameters"] = {"binary_data_size": tensor.binary_size()}
         else:
             try:
                 entry["data"] = tensor.to_json()
             except UnicodeDecodeError:
                 raise HttpError(f"output {brief(name)} is not UTF-8; ask for it with binary_data") from None
         entries.append(entry)
-    text = documents.encode(heading(config.name) | {"id": call.arguments["request_id"], "outputs": entries})
-    if not parts:
-        return text, {"Content-Type": "application/json"}
-    headers = {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(len(text))}
-    return b"".join([text, *parts]), headers
+    content = Content.of_json(heading(config.name) | {"id": call.request_id, "outputs": entries})
+    if not binary_outputs:
+        return Answer(content)
+    headers = {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(content.length())}
+    for tensor in binary_outputs:
+        tensor.write_binary(content)
+    return Answer(content, headers)

@@ -1,8 +1,11 @@
 """A program's own routes, with the limits, hang-ups and errors of the front end's."""
 
-import asyncio
+import contextlib
+import inspect
+import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -11,13 +14,19 @@ from starlette.types import Receive, Scope, Send
 from disagg_transfer.client.asynchronous import AsyncClient, AsyncRequest
 from disagg_transfer.client.submission import Submission
 from disagg_transfer.config import Config
-from disagg_transfer.http import documents
-from disagg_transfer.http.body import Memory, Share, read_body
+from disagg_transfer.errors import ConfigError
+from disagg_transfer.http.body import read_body
+from disagg_transfer.http.content import Content, is_quick_to_write
+from disagg_transfer.http.converter import Converter
+from disagg_transfer.http.decoding import Decoder, has_few_values
 from disagg_transfer.http.errors import describe
-from disagg_transfer.http.exchange import send_in_pieces, under_callers_trace, until_hung_up
-from disagg_transfer.http.stream import Events, EventStream
+from disagg_transfer.http.exchange import under_callers_trace
+from disagg_transfer.http.memory import Memory, Share
+from disagg_transfer.http.responses import Answer, response, send_answer, until_hung_up
+from disagg_transfer.http.stream import EventStream, event_of
 
-Endpoint = Callable[[Any, AsyncClient], Awaitable[dict[str, Any] | Events]]
+Events = AsyncGenerator[dict[str, Any] | str, None]
+Endpoint = Callable[[Any, AsyncClient], Awaitable[dict[str, Any] | Events] | Events]
 ErrorBody = Callable[[int, str], dict[str, Any]]
 
 
@@ -25,6 +34,13 @@ ErrorBody = Callable[[int, str], dict[str, Any]]
 class OwnRoutes:
     endpoints: Mapping[str, Endpoint]
     error_body: ErrorBody | None
+
+
+def method_and_path(route: str) -> tuple[str, str]:
+    method, _, path = f"POST {route}".partition(" ") if route.startswith("/") else route.partition(" ")
+    if method not in ("GET", "POST") or not path.startswith("/"):
+        raise ConfigError(f'a route must be like "/caption" or "GET /models", and is {route!r}')
+    return method, path
 
 
 class _RouteClient(AsyncClient):
@@ -53,35 +69,67 @@ class OwnExchange:
     client: AsyncClient
     config: Config
     memory: Memory
+    converter: Converter
     endpoint: Endpoint
     error_body: ErrorBody | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, share = Request(scope, receive), Share(self.memory)
+        request = Request(scope, receive)
+        share = Share(self.memory)
         client = _RouteClient(self.client)
         try:
-            try:
-                body = await read_body(request, self.config.http.max_body_bytes, share)
-                document = await asyncio.to_thread(documents.decode, body, "the body")
-                with under_callers_trace(self.client, request):
-                    async with until_hung_up(receive):
-                        answer = await self.endpoint(document, client)
-                        if isinstance(answer, AsyncGenerator):
-                            if not await EventStream(answer, self._describe, share).send_to(send, []):
-                                await client.cancel_requests()
-                            return
-                response = await asyncio.to_thread(documents.response, answer)
-                share.take(len(response.body))
-            except ClientDisconnect:
-                await client.cancel_requests()
-                return
-            except Exception as error:
-                await client.cancel_requests()
-                status, document = self._describe(error)
-                response = documents.response(document, status)
-            await send_in_pieces(send, response, [])
+            answer = await self._answer(request, send, share, client)
+        except ClientDisconnect:
+            await client.cancel_requests()
+        except Exception as error:
+            await client.cancel_requests()
+            status, document = self._describe(error)
+            traceback.clear_frames(error.__traceback__)  # they hold the body
+            await response(document, status)(scope, receive, send)
+        else:
+            if answer:
+                await send_answer(request, send, answer, {}, self.converter)
         finally:
-            share.give_back(share.held_bytes)
+            share.resize(0)
+
+    async def _answer(
+        self, request: Request, send: Send, share: Share, client: _RouteClient
+    ) -> Answer | None:
+        """None once it has sent a stream."""
+        document = await self._read(request, share) if request.method == "POST" else None
+        with under_callers_trace(self.client, request):
+            async with until_hung_up(request.receive):
+                returned = self.endpoint(document, client)
+                answer = await returned if inspect.isawaitable(returned) else returned
+                if isinstance(answer, AsyncGenerator):
+                    stream = EventStream(self._events(answer), self._describe, share, self.converter)
+                    if not await stream.send_to(send, {}):
+                        await client.cancel_requests()
+                    return None
+        write = partial(Content.of_json, answer, copies_tensors=True)
+        content = write() if is_quick_to_write(answer) else await self.converter.step(write)
+        share.resize(content.held_bytes())
+        return Answer(content)
+
+    async def _read(self, request: Request, share: Share) -> Any:
+        """The route keeps the objects for as long as it runs, so they count too."""
+        body = await read_body(request, self.config.http.max_body_bytes, share)
+        decoder = Decoder(self.memory.limit_bytes)
+
+        def decode() -> Any:
+            with contextlib.ExitStack() as unless_decoded:
+                document = unless_decoded.enter_context(decoder).decode(body, "the body")
+                unless_decoded.pop_all()
+            return document
+
+        document = await self.converter.convert(decode, len(body), has_few_values(body))
+        share.take(decoder.size_bytes)
+        return document
+
+    async def _events(self, documents: Events) -> AsyncGenerator[Content, None]:
+        async with contextlib.aclosing(documents):
+            async for document in documents:
+                yield await event_of(document, self.converter, copies_tensors=True)
 
     def _describe(self, error: Exception) -> tuple[int, dict[str, Any]]:
         status, document = describe(error)

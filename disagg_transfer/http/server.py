@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import socket
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _IDLE_S = 75  # longer than load balancers keep a connection, so that they close it first
 _TICK_S = 0.25
+_SWITCH_INTERVAL_S = 0.001  # during a conversion, the event loop waits this long after each system call
 
 
 class _Connection(H11Protocol):
@@ -69,7 +72,7 @@ def serve_routes(
     port: int = 8000,
     error_body: ErrorBody | None = None,
 ) -> None:
-    """Runs a front end that also has these POST routes, until SIGINT or a drain. See docs/http.md."""
+    """Runs a front end that also has these routes, until SIGINT or a drain. See docs/http.md."""
     if not logging.getLogger().handlers:
         configure_logging("http")
     config = load_config(config_file)
@@ -84,6 +87,8 @@ async def serve(
     # One connection's fault must not end the others, and no books here can be wrong.
     asyncio.get_running_loop().set_exception_handler(None)
     torch.set_num_threads(1)  # the cores belong to the runners
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    gc.freeze()  # a pass over all that torch has imported would pause every request for a tenth of a second
     async with AsyncClient(config.controller.address, key_file) as client:
         settings = uvicorn.Config(
             access.guard(build_app(client, config, own)),

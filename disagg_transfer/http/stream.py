@@ -2,79 +2,125 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Mapping
+from functools import partial
 from typing import Any
 
 from starlette.types import Send
 
 from disagg_transfer.config.values import format_size
 from disagg_transfer.errors import Overloaded
-from disagg_transfer.http import documents
-from disagg_transfer.http.body import Share
+from disagg_transfer.http.content import Content, is_quick_to_write
+from disagg_transfer.http.converter import Converter
 from disagg_transfer.http.errors import HttpError
-from disagg_transfer.limits import BACKLOG_BYTES
+from disagg_transfer.http.memory import Share
+from disagg_transfer.http.responses import send_pieces, send_start
+from disagg_transfer.limits import BACKLOG_BYTES, INLINE_BYTES
 
-Events = AsyncGenerator[dict[str, Any] | str, None]
 Describer = Callable[[Exception], tuple[int, dict[str, Any]]]
 
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds events back
-]
+KEEP_ALIVE_S = 15.0  # proxies cut a connection that is silent for 30 or 60 s
+
+_KEEP_ALIVE = b": keep-alive\n\n"
+_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx holds events back
+}
 
 
 class EventStream:
-    def __init__(self, events: Events, describe: Describer, share: Share) -> None:
-        self._events, self._describe, self._share = events, describe, share
-        self._unsent = bytearray()
+    def __init__(
+        self, events: AsyncGenerator[Content, None], describe: Describer, share: Share, converter: Converter
+    ) -> None:
+        self._events = events
+        self._describe = describe
+        self._share = share
+        self._converter = converter
+        self._unsent: deque[bytearray | Content] = deque()  # short events are joined
+        self._unsent_bytes = 0
         self._changed = asyncio.Event()
 
-    async def send_to(self, send: Send, headers: list[tuple[bytes, bytes]]) -> bool:
-        """Whether it ended well. An error before the first event is raised, to get its own status."""
+    async def send_to(self, send: Send, headers: Mapping[str, str]) -> bool:
+        """Whether it ended well. An error that comes before anything is sent is raised, to get its status."""
         reader = asyncio.create_task(self._read())
         reader.add_done_callback(lambda _: self._changed.set())
         try:
-            await self._changed.wait()
-            if not self._unsent:
+            await self._wait_for_event(reader)
+            if reader.done() and not self._unsent:
                 await reader
-            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS + headers})
+            await send_start(send, {**_HEADERS, **headers})
             while self._unsent or not reader.done():
-                self._changed.clear()
-                if data := bytes(self._unsent):
-                    self._unsent.clear()
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
-                    self._share.give_back(len(data))
-                else:
-                    await self._changed.wait()
+                await self._send_next(send)
+                await self._wait_for_event(reader)
             error = reader.exception()
-            last = _framed(self._describe(error)[1]) if isinstance(error, Exception) else b""
-            await send({"type": "http.response.body", "body": last})
+            last = framed(self._describe(error)[1]).pieces() if isinstance(error, Exception) else ()
+            await send({"type": "http.response.body", "body": b"".join(last)})
             return error is None
         finally:
             if not reader.cancel() and not reader.cancelled():
                 reader.exception()  # or asyncio logs the error of a caller that hung up
 
+    async def _wait_for_event(self, reader: asyncio.Task[None]) -> None:
+        """Or for the end, or until it is time to show that the stream is alive."""
+        if self._unsent or reader.done():
+            return
+        self._changed.clear()
+        silence = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, self._changed.set)
+        try:
+            await self._changed.wait()
+        finally:
+            silence.cancel()
+
+    async def _send_next(self, send: Send) -> None:
+        if not self._unsent:
+            await send({"type": "http.response.body", "body": _KEEP_ALIVE, "more_body": True})
+            return
+        unsent = self._unsent.popleft()
+        if isinstance(unsent, Content):
+            await send_pieces(send, unsent.pieces(), self._converter if unsent.has_tensors else None)
+        else:
+            await send({"type": "http.response.body", "body": bytes(unsent), "more_body": True})
+        size = unsent.held_bytes() if isinstance(unsent, Content) else len(unsent)
+        self._unsent_bytes -= size
+        self._share.give_back(size)
+
     async def _read(self) -> None:
         async with contextlib.aclosing(self._events):
-            async for document in self._events:
-                self._add(document)
+            async for event in self._events:
+                self._add(event)
 
-    def _add(self, document: dict[str, Any] | str) -> None:
-        if len(self._unsent) > BACKLOG_BYTES:
+    def _add(self, event: Content) -> None:
+        if self._unsent_bytes > BACKLOG_BYTES:
             raise Overloaded(f"the caller fell more than {format_size(BACKLOG_BYTES)} behind in reading")
-        data = _framed(document)
-        self._share.take(len(data))
-        self._unsent += data
+        size = event.held_bytes()
+        self._share.take(size)
+        self._unsent_bytes += size
+        last = self._unsent[-1] if self._unsent else None
+        if event.whole is None:
+            self._unsent.append(event)
+        elif isinstance(last, bytearray) and len(last) < INLINE_BYTES:
+            last += event.whole
+        else:
+            self._unsent.append(event.whole)
         self._changed.set()
 
 
-def _framed(document: dict[str, Any] | str) -> bytes:
-    if isinstance(document, str):
-        if "\r" in document:  # a reader would take it for a line's end, and make a line feed of it
-            raise HttpError("an event's text cannot hold a carriage return; yield it in a dict", 500)
-        return b"data: %b\n\n" % document.encode().replace(b"\n", b"\ndata: ")
-    data = documents.encode(document)
-    for character in "" if data.isascii() else "\x85\u2028\u2029":  # some clients end a line at these
-        data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-    return b"data: %b\n\n" % data
+async def event_of(document: Any, converter: Converter, copies_tensors: bool = False) -> Content:
+    if is_quick_to_write(document):
+        return framed(document, copies_tensors)
+    return await converter.step(partial(framed, document, copies_tensors))
+
+
+def framed(document: Any, copies_tensors: bool = False) -> Content:
+    event = Content(copies_tensors)
+    event.write(b"data: ")
+    if not isinstance(document, str):
+        event.write_json(document)
+    elif "\r" in document:  # a reader would take it for a line's end, and make a line feed of it
+        raise HttpError("an event's text cannot hold a carriage return; yield it in a dict", 500)
+    else:
+        event.write(document.encode().replace(b"\n", b"\ndata: "))
+    event.write(b"\n\n")
+    return event

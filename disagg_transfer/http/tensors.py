@@ -3,16 +3,16 @@
 import math
 import operator
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
 from disagg_transfer.config.http import NUMERIC_DATATYPES, Declared
-from disagg_transfer.http import documents
+from disagg_transfer.http.content import STEP_VALUES, Content
 from disagg_transfer.http.errors import HttpError, brief
 from disagg_transfer.limits import NESTING_DEPTH, VALUE_COUNT
 from disagg_transfer.payload.plain_forms import Named, unnamed
@@ -22,7 +22,12 @@ _DATATYPES = {name: datatype for datatype, name in NUMERIC_DATATYPES.items()}
 _LENGTH = struct.Struct("<I")
 _Array = np.ndarray | torch.Tensor
 _LARGEST_EXACT_INTEGER = 2**53  # in FP64
-_STEP = 1 << 14  # elements that are Python's objects at one time
+_NAMED_FLOATS = {
+    None: math.nan,
+    "NaN": math.nan,
+    "Infinity": math.inf,
+    "-Infinity": -math.inf,
+}  # JSON has none
 _MAX_SPAN = 1 << 48  # an empty tensor's other lengths are bounded by no data, and its strides could overflow
 
 
@@ -57,6 +62,20 @@ class Tensor:
         return cls(datatype, shape, elements)
 
     @classmethod
+    def from_raw(cls, declared: Declared, data: memoryview) -> "Tensor":
+        """The data's size gives the one length that the declaration leaves open. BYTES is one string."""
+        if declared.datatype == "BYTES":
+            shape = declared.padded([])
+            check_fit("BYTES", shape, declared)
+            return cls("BYTES", shape, [bytes(data)])
+        if declared.shape.count(-1) > 1:
+            raise ValueError("has more than one dimension of any length, so its size does not tell its shape")
+        row_bytes = abs(math.prod(declared.shape)) * _DTYPES[declared.datatype].itemsize
+        rows = len(data) // row_bytes if row_bytes else 0
+        shape = [rows if length == -1 else length for length in declared.shape]
+        return cls.from_binary(declared.datatype, shape, data)
+
+    @classmethod
     def from_result(cls, value: Any, declared: Declared | None) -> "Tensor":
         if not declared:
             return cls._from_array(value) if isinstance(value, _Array) else cls._from_plain(value)
@@ -65,7 +84,7 @@ class Tensor:
         else:
             shape, items = flatten(_as_lists(value))
             if declared.datatype == "BYTES" and _datatype_of(items) is None:
-                tensor = cls("BYTES", [], [documents.encode(value)])
+                tensor = cls("BYTES", [], [_json_text(value)])
             else:
                 tensor = cls.from_json(declared.datatype, shape, items)
         shape = declared.padded(tensor.shape)
@@ -83,17 +102,17 @@ class Tensor:
             raise ValueError(f"is of {name}, for which the protocol has no datatype")
         flat = value.reshape(-1)
         if isinstance(flat, np.ndarray):
-            flat = torch.from_numpy(flat.astype(name))
+            flat = torch.from_numpy(flat.astype(name, copy=False))
         return cls(_DATATYPES[name], list(value.shape), flat)
 
     @classmethod
     def _from_plain(cls, value: Any) -> "Tensor":
         shape, items = flatten(value)
-        if any(issubclass(kind, Named) for kind in set(map(type, items))):
-            items = list(map(unnamed, items))
+        if any(issubclass(kind, Named) for kind in _types_of(items)):
+            items = [unnamed(item) for item in items]
         datatype = _datatype_of(items)
         if datatype is None or not _holds_exactly(datatype, items):
-            return cls("BYTES", [1], [documents.encode(value)])
+            return cls("BYTES", [1], [_json_text(value)])
         return cls.from_json(datatype, shape or [1], items)
 
     def _as(self, datatype: str) -> "Tensor":
@@ -101,11 +120,10 @@ class Tensor:
             return self
         if "BYTES" in (datatype, self.datatype):
             raise ValueError(f"is {self.datatype}, which is not {datatype}")
-        converted = torch.empty(len(self.elements), dtype=_DTYPES[datatype])
-        for start in range(0, len(converted), _STEP):
-            piece = slice(start, start + _STEP)
-            converted[piece] = _numbers(self.elements[piece].tolist(), datatype)
-        return Tensor(datatype, self.shape, converted)
+        return Tensor(datatype, self.shape, _numbers(self.elements, datatype))
+
+    def copy(self) -> "Tensor":
+        return self if self.datatype == "BYTES" else Tensor(self.datatype, self.shape, self.elements.clone())
 
     def to_payload(self) -> Any:
         if self.datatype == "BYTES":
@@ -115,22 +133,38 @@ class Tensor:
     def to_json(self) -> Any:
         return [item.decode() for item in self.elements] if self.datatype == "BYTES" else self.elements
 
-    def to_binary(self) -> bytes | memoryview:
+    def binary_size(self) -> int:
         if self.datatype == "BYTES":
-            return b"".join(part for item in self.elements for part in (_LENGTH.pack(len(item)), item))
-        return memoryview(self.elements.view(torch.uint8).numpy()) if len(self.elements) else b""
+            return sum(_LENGTH.size + len(item) for item in self.elements)
+        return int(self.elements.nbytes)
+
+    def write_binary(self, content: Content) -> None:
+        if self.datatype == "BYTES":
+            for item in self.elements:
+                content.write(_LENGTH.pack(len(item)))
+                content.write(item)
+        elif len(self.elements):
+            content.write(memoryview(self.elements.view(torch.uint8).numpy()))
 
 
-def flatten(value: Any) -> tuple[list[int], list[Any]]:
+def flatten(value: Any) -> tuple[list[int], Sequence[Any]]:
     """The shape as far as the lists are regular, and the items at that depth."""
-    shape, items = [], [value]
+    shape = []
+    items: Sequence[Any] = [value]
     while items and all(isinstance(item, list | tuple) and len(item) == len(items[0]) for item in items):
         shape.append(len(items[0]))
-        items = list(chain.from_iterable(items))
+        items = items[0] if len(items) == 1 else _joined(items)
     return shape, items
 
 
-def nested(items: list[Any], shape: list[int]) -> Any:
+def _joined(rows: Sequence[Sequence[Any]]) -> list[Any]:
+    items: list[Any] = []
+    for row in rows:
+        items += row
+    return items
+
+
+def nested(items: Sequence[Any], shape: list[int]) -> Any:
     """The reverse of `flatten`."""
     for depth in reversed(range(len(shape))):
         length = shape[depth]
@@ -141,7 +175,7 @@ def nested(items: list[Any], shape: list[int]) -> Any:
 def _as_lists(value: Any) -> Any:
     """With Python's own values for tensors and numpy's scalars."""
     if isinstance(value, list | tuple):
-        return list(map(_as_lists, value))
+        return [_as_lists(item) for item in value]
     if isinstance(value, np.ndarray) and value.dtype.kind in "mM":  # `tolist` may drop the unit
         return value
     return value.tolist() if isinstance(value, _Array) else unnamed(value)
@@ -156,8 +190,23 @@ def _checked_count(datatype: str, shape: list[int]) -> int:
     return count
 
 
-def _datatype_of(items: list[Any]) -> str | None:
-    types = set(map(type, items))
+def _json_text(value: Any) -> bytes:
+    return b"".join(Content.of_json(value).pieces())
+
+
+def _in_steps(items: Any) -> Iterator[tuple[int, Sequence[Any]]]:
+    """Slices of a list or a flat tensor, as Python's values, each with its start."""
+    for start in range(0, len(items), STEP_VALUES):
+        step = items[start : start + STEP_VALUES]
+        yield start, step.tolist() if isinstance(step, torch.Tensor) else step
+
+
+def _types_of(items: Sequence[Any]) -> set[type]:
+    return {kind for _, step in _in_steps(items) for kind in set(map(type, step))}
+
+
+def _datatype_of(items: Sequence[Any]) -> str | None:
+    types = _types_of(items)
     choices: dict[str, set[type]] = {
         "BYTES": {str, bytes},
         "BOOL": {bool},
@@ -167,42 +216,58 @@ def _datatype_of(items: list[Any]) -> str | None:
     return next((datatype for datatype, allowed in choices.items() if types <= allowed), None)
 
 
-def _holds_exactly(datatype: str, items: list[Any]) -> bool:
+def _holds_exactly(datatype: str, items: Sequence[Any]) -> bool:
     if datatype == "INT64":
-        return bool(min(items) >= -(2**63) and max(items) < 2**63)
+        return all(min(step) >= -(2**63) and max(step) < 2**63 for _, step in _in_steps(items))
     if datatype == "FP64":
         return all(abs(item) <= _LARGEST_EXACT_INTEGER for item in items if type(item) is int)
     return True
 
 
-def _require(items: list[Any], datatype: str, *allowed: type) -> None:
-    if not set(map(type, items)) <= set(allowed):
+def _require(items: Sequence[Any], datatype: str, *allowed: type) -> None:
+    if not _types_of(items) <= set(allowed):
         wrong = next(item for item in items if type(item) not in allowed)
         raise ValueError(f"holds {brief(wrong)}, which is not {datatype}")
 
 
-def _strings(items: list[Any]) -> list[bytes]:
+def _strings(items: Sequence[Any]) -> list[bytes]:
     _require(items, "BYTES", str, bytes)
     return [item.encode() if isinstance(item, str) else item for item in items]
 
 
-def _numbers(items: list[Any], datatype: str) -> torch.Tensor:
-    dtype, out_of_range = _DTYPES[datatype], f"holds a number that {datatype} cannot"
-    if dtype.is_floating_point:
+def _numbers(items: Sequence[Any] | torch.Tensor, datatype: str) -> torch.Tensor:
+    convert = _floats if _DTYPES[datatype].is_floating_point else _integers
+    numbers = torch.empty(len(items), dtype=_DTYPES[datatype])
+    for start, step in _in_steps(items):
+        numbers[start : start + len(step)] = convert(step, datatype)
+    return numbers
+
+
+def _floats(items: Sequence[Any], datatype: str) -> torch.Tensor:
+    if not _types_of(items) <= {int, float}:
+        items = [_NAMED_FLOATS.get(item, item) if isinstance(item, str | None) else item for item in items]
         _require(items, datatype, int, float)
-        try:
-            exact = torch.from_numpy(np.array(items, np.float64))
-        except OverflowError:
-            raise ValueError(out_of_range) from None
-        if not torch.equal((rounded := exact.to(dtype)).isinf(), exact.isinf()):
-            raise ValueError(out_of_range)
-        return rounded
+    try:
+        exact = torch.from_numpy(np.array(items, np.float64))
+    except OverflowError:
+        raise _out_of_range(datatype) from None
+    rounded = exact.to(_DTYPES[datatype])
+    if not torch.equal(rounded.isinf(), exact.isinf()):
+        raise _out_of_range(datatype)
+    return rounded
+
+
+def _integers(items: Sequence[Any], datatype: str) -> torch.Tensor:
     _require(items, datatype, bool if datatype == "BOOL" else int)
-    if items and datatype != "BOOL":
-        bounds = torch.iinfo(dtype)
+    if datatype != "BOOL":
+        bounds = torch.iinfo(_DTYPES[datatype])
         if min(items) < bounds.min or max(items) > bounds.max:
-            raise ValueError(out_of_range)
+            raise _out_of_range(datatype)
     return torch.from_numpy(np.array(items, NUMERIC_DATATYPES[datatype]))
+
+
+def _out_of_range(datatype: str) -> ValueError:
+    return ValueError(f"holds a number that {datatype} cannot")
 
 
 def _split(data: memoryview, count: int) -> list[bytes]:

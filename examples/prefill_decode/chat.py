@@ -1,6 +1,7 @@
-"""Serves the pipeline as OpenAI's /v1/chat/completions."""
+"""Serves the pipeline as OpenAI's /v1/chat/completions and /v1/models."""
 
 import argparse
+import json
 import sys
 import time
 import uuid
@@ -19,8 +20,29 @@ Json = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Empty = Annotated[list[Any], msgspec.Meta(max_length=0)]
 DEFAULT_MAX_TOKENS = 256
+# OpenAI's defaults, which many clients spell out, and other values that change nothing here.
+SAME_AS_ABSENT: dict[str, list[Any]] = {
+    "temperature": [1, 0],
+    "top_p": [1],
+    "n": [1],
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "logit_bias": [{}],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "stop": [[]],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [True, False],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+    "metadata": [{}],
+}
 CONFIG_FILE = Path(__file__).with_name("pipeline.toml")
 MODEL = load_config(CONFIG_FILE).role("prefill").options["model"]
+STARTED_AT = int(time.time())
 
 
 class Part(msgspec.Struct, forbid_unknown_fields=True):
@@ -42,6 +64,7 @@ class Message(msgspec.Struct, forbid_unknown_fields=True):
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
     include_usage: bool = False
+    include_obfuscation: bool = True  # it only pads the chunks
 
 
 class Chat(msgspec.Struct, forbid_unknown_fields=True):
@@ -53,8 +76,7 @@ class Chat(msgspec.Struct, forbid_unknown_fields=True):
     max_completion_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
-    temperature: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0  # decode is greedy
-    n: Literal[1] = 1
+    seed: int = 0  # decode is greedy, so every seed gives the same answer
     user: str = ""
 
     def __post_init__(self) -> None:
@@ -71,11 +93,30 @@ def without_nulls(value: Any, depth: int = 3) -> Any:
     return value
 
 
-async def completions(body: Any, client: AsyncClient) -> Json | AsyncGenerator[Json | str, None]:
+def chat_of(body: Any) -> Chat:
+    body = without_nulls(body)
+    if isinstance(body, dict):
+        for name, allowed in SAME_AS_ABSENT.items():
+            if body.pop(name, allowed[0]) not in allowed:
+                raise InvalidRequest(
+                    f"not supported: `{name}` other than {' or '.join(map(json.dumps, allowed))}"
+                )
     try:
-        chat = msgspec.convert(without_nulls(body), Chat)
+        return msgspec.convert(body, Chat)
     except ValueError as error:
         raise InvalidRequest(f"invalid or not supported: {error}") from None
+
+
+async def model(body: None, client: AsyncClient) -> Json:
+    return {"id": MODEL, "object": "model", "created": STARTED_AT, "owned_by": "disagg-transfer"}
+
+
+async def models(body: None, client: AsyncClient) -> Json:
+    return {"object": "list", "data": [await model(body, client)]}
+
+
+async def completions(body: Any, client: AsyncClient) -> Json | AsyncGenerator[Json | str, None]:
+    chat = chat_of(body)
     messages = [message.plain() for message in chat.messages]
     # Each turn repeats the first question, which so leads to the workers that have the conversation's pages.
     opening = next((message for message in messages if message["role"] == "user"), None)
@@ -132,7 +173,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
-    routes = {"/v1/chat/completions": completions}
+    routes: dict[str, Any] = {
+        "/v1/chat/completions": completions,
+        "GET /v1/models": models,
+        f"GET /v1/models/{MODEL}": model,
+    }
     try:
         serve_routes(CONFIG_FILE, routes, error_body=error_body, **vars(parser.parse_args()))
     except DisaggError as error:

@@ -38,11 +38,16 @@ def front(pipeline):
 
 
 @pytest.fixture(scope="module")
-def chat(front):
+def api(front):
     direct = openai.DefaultHttpxClient(trust_env=False)  # past any proxy
     url = f"http://127.0.0.1:{front.port}/v1"
     with openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=direct) as client:
-        yield client.chat.completions
+        yield client
+
+
+@pytest.fixture(scope="module")
+def chat(api):
+    return api.chat.completions
 
 
 def asking(prompt, **options):
@@ -134,6 +139,19 @@ def test_openai_s_client_gets_a_streamed_answer(chat, expected):
     assert len(pieces) == answer.usage.completion_tokens == MAX_TOKENS
 
 
+def test_openai_s_defaults_may_be_spelled_out(chat):
+    defaults = {"temperature": 1, "top_p": 1.0, "frequency_penalty": 0, "presence_penalty": 0.0, "n": 1}
+    defaults |= {"logprobs": False, "logit_bias": {}, "stop": [], "store": False, "modalities": ["text"]}
+    defaults |= {"tools": [], "tool_choice": "none", "parallel_tool_calls": True, "service_tier": "auto"}
+    defaults |= {"response_format": {"type": "text"}, "seed": 7}
+    assert chat.create(**asking(PROMPTS[0], max_tokens=1, **defaults)).choices[0].message.content == "The"
+
+
+def test_openai_s_client_finds_the_model(api):
+    (model,) = api.models.list()
+    assert api.models.retrieve(model.id).id == "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
 def test_a_stream_ends_with_done(front):
     assert front.ask(ROUTE, asking("Hi", max_tokens=1, stream=True)).body.endswith(b"}\n\ndata: [DONE]\n\n")
 
@@ -141,9 +159,11 @@ def test_a_stream_ends_with_done(front):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"tools": []}, "tools"),
+        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"top_p": 0.5}, "top_p"),
+        ({"stop": "."}, "stop"),
         ({"temperature": 0.7}, "temperature"),
-        ({"n": 2}, r"\$\.n"),
+        ({"n": 2}, "`n` other than 1"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"max_tokens": 100_000, "stream": True}, "leaves room"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),

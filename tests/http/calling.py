@@ -23,7 +23,8 @@ class Answer:
 
     @property
     def events(self):
-        return [json.loads(line.removeprefix("data: ")) for line in self.body.decode().splitlines() if line]
+        lines = [line for line in self.body.decode().splitlines() if line and not line.startswith(":")]
+        return [json.loads(line.removeprefix("data: ")) for line in lines]
 
 
 @dataclass

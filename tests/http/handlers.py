@@ -41,6 +41,14 @@ def assorted(job, inputs):
     }
 
 
+def zeros(job, inputs):
+    return {"zeros": np.zeros(job.params["shape"], np.float16)}
+
+
+def ignore(job, inputs):
+    return {}
+
+
 def fail(job, inputs):
     raise ValueError('no good\nTraceback (most recent call last):\n  File "secret.py"')
 
@@ -48,6 +56,12 @@ def fail(job, inputs):
 def hold(job, inputs):
     job.emit("holding")
     while not job.cancelled and not Path(job.params.get("until", "/nonexistent")).exists():
+        time.sleep(0.01)
+    return {"released": True}
+
+
+def wait_in_silence(job, inputs):
+    while not job.cancelled and not Path(job.params["until"]).exists():
         time.sleep(0.01)
     return {"released": True}
 

@@ -2,14 +2,17 @@
 
 import asyncio
 import json
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 from disagg_transfer import Event
-from disagg_transfer.client.submission import Caller
+from disagg_transfer.client.submission import Caller, Submission
 from disagg_transfer.config import parse_config
 from disagg_transfer.http.app import build_app
 from disagg_transfer.http.own_routes import OwnRoutes
+from disagg_transfer.payload.packer import Packer
 from disagg_transfer.payload.small import pack_value, unpack_value
+from disagg_transfer.payload.values import Values
 from tests.http.calling import MODEL, Answer
 
 
@@ -18,15 +21,21 @@ def arrived(value):
 
 
 class App:
+    """Without a `result`, each request's is its inputs."""
+
     def __init__(self, result=None, events=(), route=None, **http):
         self.calls = []
-        self._result = result or {}
+        self._result = result
         self._events = events
-        self.client = SimpleNamespace(_caller=Caller(1), run=self._run, submit=self._submit)
+        client = SimpleNamespace(_caller=Caller(1), _start=self._start)
         own = OwnRoutes({"/own": route}, None) if route else None
-        self._app = build_app(self.client, parse_config({"roles": [{"name": "a"}], "http": http}), own)
+        self._app = build_app(client, parse_config({"roles": [{"name": "a"}], "http": http}), own)
 
     def post(self, route, body, headers=None):
+        return asyncio.run(self.ask(route, body, headers))
+
+    async def ask(self, route, body=None, headers=None):
+        """Without a body it is a GET."""
         sent = []
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         messages = [{"type": "http.request", "body": data}]
@@ -37,20 +46,15 @@ class App:
         async def send(message):
             sent.append(message)
 
-        pairs = [(name.lower().encode(), value.encode()) for name, value in (headers or {}).items()]
+        pairs = [(name.lower().encode(), value.encode("latin-1")) for name, value in (headers or {}).items()]
         path = route if route.startswith("/") else f"{MODEL}/{route}"
-        asyncio.run(
-            self._app({"type": "http", "method": "POST", "path": path, "headers": pairs}, receive, send)
-        )
+        method = "GET" if body is None else "POST"
+        await self._app({"type": "http", "method": method, "path": path, "headers": pairs}, receive, send)
         start, *pieces = sent
         answered = {name.decode(): value.decode() for name, value in start["headers"]}
         return Answer(start["status"], answered, b"".join(piece["body"] for piece in pieces))
 
-    async def _run(self, inputs, **arguments):
-        self.calls.append(SimpleNamespace(inputs=arrived(inputs), **arguments))
-        return arrived(self._result)
-
-    async def _submit(self, inputs, **arguments):
+    async def _start(self, submission):
         async def events():
             for value in self._events:
                 yield Event("a", 1, arrived(value))
@@ -58,4 +62,21 @@ class App:
         async def cancel():
             return False
 
-        return SimpleNamespace(events=events, result=lambda: self._run(inputs, **arguments), cancel=cancel)
+        self.calls.append(Received(submission, submission.data, submission._params))
+        submission.settle(submission.data if self._result is None else Packer(self._result).to_bytes(0))
+        return SimpleNamespace(events=events, cancel=cancel)
+
+
+@dataclass
+class Received:
+    submission: Submission
+    payload: bytearray
+    packed_params: bytes
+
+    @property
+    def inputs(self):
+        return dict(Values([self.payload]))
+
+    @property
+    def params(self):
+        return unpack_value(self.packed_params) if self.packed_params else {}

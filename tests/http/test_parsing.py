@@ -1,29 +1,23 @@
 """No body gets a 5xx. The application is real, and its client packs what it is given and sends nothing."""
 
-import asyncio
 import copy
 import gzip
 import json
 import struct
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from disagg_transfer.client.submission import Caller, Submission
-from disagg_transfer.config import parse_config
 from disagg_transfer.config.http import DATATYPES
 from disagg_transfer.errors import Overloaded, RequestCancelled, RequestFailed, Unreachable
-from disagg_transfer.http.app import build_app
 from disagg_transfer.http.errors import describe
+from tests.http.in_process import App
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
-PLAIN = parse_config({"roles": [{"name": "a"}]})
-DECLARED = parse_config(
-    {"roles": [{"name": "a"}], "http": {"inputs": {"x": {"datatype": "INT8", "shape": [-1, 2]}}}}
-)
+PLAIN = App()
+DECLARED = App(inputs={"x": {"datatype": "INT8", "shape": [-1, 2]}})
 TAIL = struct.pack("<I2s", 2, b"hi") + b"\1\0"
 INFER = {
     "id": "a",
@@ -47,30 +41,13 @@ values = st.recursive(
 )
 
 
-def post(route, body, headers=None, config=PLAIN):
+def post(route, body, headers=None, app=PLAIN):
     """Returns the status, the answer, and the client's arguments."""
-    sent, calls, messages = [], [], [{"type": "http.request", "body": body}]
-
-    async def run(inputs, *, params, timeout, request_id, priority, affinity):
-        Submission(Caller(1), inputs, params, timeout, request_id, None, priority, affinity, None, False)
-        calls.append((params, timeout, priority, affinity))
-        return inputs
-
-    async def receive():
-        return messages.pop() if messages else await asyncio.Future()
-
-    async def send(message):
-        sent.append(message)
-
-    client.run = run
-    pairs = [(name.encode(), value.encode("latin-1")) for name, value in (headers or {}).items()]
-    scope = {"type": "http", "method": "POST", "path": f"/v2/models/default/{route}", "headers": pairs}
-    asyncio.run(APPS[config is DECLARED](scope, receive, send))
-    return sent[0]["status"], sent[1]["body"], calls
-
-
-client = SimpleNamespace(_caller=Caller(1))
-APPS = [build_app(client, PLAIN), build_app(client, DECLARED)]
+    app.calls.clear()
+    answer = app.post(route, body, headers)
+    submitted = [(call.params, call.submission) for call in app.calls]
+    calls = [(params, each.timeout_s, each._priority, each._affinity) for params, each in submitted]
+    return answer.status, answer.body, calls
 
 
 def infer(document, tail=TAIL):
@@ -99,7 +76,7 @@ def check(status, answer, calls):
 
 def test_the_unharmed_requests_reach_the_clients_arguments():
     assert infer(INFER)[::2] == (200, [({}, 0.002, 1, "b")])
-    assert post("generate", json.dumps(GENERATE).encode(), config=DECLARED)[::2] == (200, [({}, 2.0, 1, "b")])
+    assert post("generate", json.dumps(GENERATE).encode(), app=DECLARED)[::2] == (200, [({}, 2.0, 1, "b")])
     assert post("generate", FORM, AS_FORM, DECLARED)[0] == 200
 
 
@@ -111,8 +88,8 @@ def test_any_value_anywhere_in_an_inference_request(path, value):
 
 @seeded
 @given(st.sampled_from(list(places(GENERATE))), values, st.sampled_from([PLAIN, DECLARED]))
-def test_any_value_anywhere_in_a_generate_request(path, value, config):
-    check(*post("generate", json.dumps(replaced(GENERATE, path, value)).encode(), config=config))
+def test_any_value_anywhere_in_a_generate_request(path, value, app):
+    check(*post("generate", json.dumps(replaced(GENERATE, path, value)).encode(), app=app))
 
 
 @seeded

@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 
@@ -13,8 +15,10 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from disagg_transfer.config.http import DATATYPES
+from disagg_transfer.limits import KIB, MIB
 from tests.cli.commands import run
 from tests.http.calling import MODEL, FrontEnd, answer_of, wait_for_log
+from tests.http.nginx import nginx_before
 from tests.security.test_other_users import STRANGER, said
 from tests.support.cluster import COMMAND, PATIENCE_S, ROOT, reserved_port, role, wait_until
 
@@ -26,6 +30,10 @@ max_held = "1MiB"
 inputs.prompt = { datatype = "BYTES", shape = [-1] }
 inputs.rows = { datatype = "FP16", shape = [-1, 2], optional = true }
 outputs.mean = { datatype = "FP32", shape = [1] }
+"""
+OWN = """
+[http]
+max_held = "32MiB"
 """
 TO_CONSOLE = {"OTEL_TRACES_EXPORTER": "console", "OTEL_BSP_SCHEDULE_DELAY": "20", "OTEL_SERVICE_NAME": "mine"}
 GRAPH = {"role first", "role branch", "role last"} | {
@@ -75,7 +83,8 @@ def second(pipeline):
 @pytest.fixture
 def own(pipeline):
     if "own" not in pipeline.processes:
-        pipeline.spawn("own", [sys.executable, "-m", "tests.http.routes", pipeline.config_file])
+        (file := pipeline.folder / "own.toml").write_text(pipeline.config_file.read_text() + OWN)
+        pipeline.spawn("own", [sys.executable, "-m", "tests.http.routes", file])
     return FrontEnd(int(wait_for_log(pipeline, "own", r"serving http://127.0.0.1:(\d+)")[1]))
 
 
@@ -174,6 +183,7 @@ def test_generate_passes_json_and_parameters(front):
     assert answer.json == {
         "model_name": "default",
         "model_version": "1",
+        "id": "a\r\nb",
         "inputs": "{'prompt': 'a cat'}",
         "params": {"do": "describe"},
     }
@@ -201,7 +211,7 @@ def test_declared_inputs_are_checked_and_numbers_become_tensors(second):
     wrong = {"name": "prompt", "datatype": "INT8", "shape": [1], "data": [1]}
     for route, body, cause in [
         ("generate", {}, "'prompt' is missing"),
-        ("generate", {"prompt": "a", "other": 1}, "no input 'other'"),
+        ("generate", {"prompt": "a", "other": [1]}, "no input 'other'"),
         ("generate", {"prompt": 1}, "not BYTES"),
         ("generate", {"prompt": "a", "rows": [1, 2, 3]}, "takes FP16 [-1, 2]"),
         ("infer", {"inputs": [wrong]}, "takes BYTES [-1]"),
@@ -278,6 +288,53 @@ def test_a_stream_has_each_chunk_and_then_the_result_or_an_error(front):
     assert answer.events == [*events, heading | {"final": True, "count": 3}]
     *before, last = front.ask("generate_stream", body | doing("speak", then_fail=True)).events
     assert (before, last["kind"]) == (events, "handler")
+
+
+@pytest.mark.parametrize("route", ["generate_stream", "/relay"])
+def test_behind_nginx_a_stream_outlasts_a_silence_that_ends_a_whole_answer(pipeline, own, tmp_path, route):
+    silent = doing("wait_in_silence", until=str(tmp_path / "go"))
+    with (
+        nginx_before(own, tmp_path, timeout_s=2) as proxy,
+        proxy.begin(route, {"id": route, **silent}) as stream,
+    ):
+        pipeline.wait_for_request(route, "last_running")
+        assert proxy.ask("generate", silent).status == 504
+        (tmp_path / "go").touch()
+        answer = answer_of(stream)
+    assert answer.status == 200
+    assert [event["released"] for event in answer.events] == [True]
+
+
+def growth_in_bytes(process, action):
+    """Of its resident memory, at the highest."""
+
+    def measured(name):
+        return int(re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * KIB
+
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
+    before = measured("VmRSS")
+    action()
+    return measured("VmHWM") - before
+
+
+def test_bodies_of_small_lists_take_little_more_than_the_limit_together(pipeline, own):
+    body = {"lists": [[0]] * 50_000, **doing("ignore")}  # 5 MiB once decoded
+
+    def ask_at_once():
+        with ThreadPoolExecutor(20) as threads:
+            assert set(threads.map(lambda _: own.ask("generate", body).status, range(20))) == {200}
+
+    assert growth_in_bytes(pipeline.processes["own"], ask_at_once) < 32 * MIB
+    answer = own.ask("generate", {"lists": [[0]] * 400_000})
+    assert (answer.status, "http.max_held" in answer.json["error"]) == (413, True)
+
+
+@pytest.mark.parametrize("route", ["generate", "generate_stream", "infer"])
+def test_a_large_tensor_is_sent_as_json_within_the_limit(pipeline, own, route):
+    def ask():
+        assert own.ask(route, {"inputs": [], **doing("zeros", shape=[4, MIB])}).body.count(b"0.0") == 4 * MIB
+
+    assert growth_in_bytes(pipeline.processes["own"], ask) < 32 * MIB
 
 
 def test_a_caller_that_reads_nothing_holds_up_nobody(pipeline, front):

@@ -163,12 +163,7 @@ def test_a_result_that_json_would_change_is_an_error(route, value, cause):
 @pytest.mark.parametrize("plain", ["a", b"a", 1, 0.5, [0.5], {"a": 1}])
 def test_a_registered_type_is_answered_as_its_plain_form(route, plain):
     body = {"inputs": [], "id": "a"}
-    app = App()
-
-    async def run(inputs, **arguments):
-        return {"y": registry.restored("unknown here", plain)}
-
-    app.client.run = run
+    app = App({"y": registry.restored("unknown here", plain)})
     assert app.post(route, body).json == App({"y": plain}).post(route, body).json
 
 

@@ -1,0 +1,268 @@
+"""Reads JSON a window at a time, so that no step takes long, and stops once the objects take too much memory.
+
+The libraries do the parsing. This code only finds where a long list, object or string can be cut.
+"""
+
+import codecs
+import json
+import math
+import re
+import traceback
+from collections import Counter
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from disagg_transfer.config.values import format_size
+from disagg_transfer.http.converter import FEW_VALUES
+from disagg_transfer.http.errors import HttpError, brief
+from disagg_transfer.limits import KIB, MIB, NESTING_DEPTH
+
+WINDOW_BYTES = 64 * KIB
+
+_MAX_VALUES = 8_000_000
+_MAX_DEPTH = 2 * NESTING_DEPTH  # of containers larger than a window, each of which costs a window's scan
+_FREED_AT_ONCE = 1 << 14
+# About what Python allocates for each of these outside strings, beside the strings' own text.
+_BYTES_OF_MARK = {b",": 32, b"[": 64, b"{": 160, b":": 48, b'"': 48}
+_DEPTH_CHANGES = np.zeros(256, np.int8)
+_DEPTH_CHANGES[list(b"[{")] = 1
+_DEPTH_CHANGES[list(b"]}")] = -1
+_LONGEST_ESCAPE = len(r"\u0000")
+_SPACE = re.compile(rb"[ \t\r\n]{0,65536}")
+_SCALAR = re.compile(rb"[\w.+-]{0,65536}")
+_FORM_FIELD = re.compile(rb"[\w.%+-][\w.%+\[\]-]{0,200}=")
+
+Text = bytes | bytearray | memoryview
+
+
+class Decoder:
+    """For one request. Leaving its block empties the large lists and dicts that it has made."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.size_bytes = 0  # of the objects, without the text of their strings
+        self._limit_bytes = max(limit_bytes, 4 * MIB)  # a low limit must not refuse every ordinary body
+        self._value_count = 0
+        self._large: list[list[Any] | dict[str, Any]] = []
+        self._text = memoryview(b"")
+        self._what = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """In steps, since Python would free millions of objects in one."""
+        while error:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
+        for container in reversed(self._large):
+            while container:
+                if isinstance(container, list):
+                    del container[-_FREED_AT_ONCE:]
+                else:
+                    container.popitem()
+
+    def decode(self, data: Text, what: str) -> Any:
+        self._text = memoryview(data)
+        self._what = what
+        beginning = bytes(self._text[:4])
+        if not (encoding := json.detect_encoding(beginning)).startswith("utf-8"):
+            raise HttpError(f"{what} is {encoding.upper()}; send JSON as UTF-8")
+        start = len(codecs.BOM_UTF8) if beginning.startswith(codecs.BOM_UTF8) else 0
+        if _FORM_FIELD.match(self._text, start):
+            raise HttpError(f'{what} is form-encoded, like a=1; send JSON, like {{"a": 1}}')
+        try:
+            if len(data) <= WINDOW_BYTES:
+                text = bytes(self._text[start:])
+                self._count(text)
+                return self._parse(text, start)
+            value, end = self._value(start, 0)
+            if (end := self._skip_space(end)) < len(data):
+                raise self._invalid("Extra data", end)
+            return value
+        except RecursionError:
+            raise HttpError(f"{what} nests too deeply") from None
+
+    def _value(self, start: int, depth: int) -> tuple[Any, int]:
+        """As the next two methods, it returns the value and where its text ends."""
+        start = self._skip_space(start)
+        first = self._byte_at(start)
+        if first == b'"':
+            return self._string(start)
+        if first in (b"[", b"{"):
+            return self._container(start, depth + 1)
+        end = _end_of(_SCALAR, self._text, start)
+        return self._parse(bytes(self._text[start:end]), start), end
+
+    def _container(self, start: int, depth: int) -> tuple[Any, int]:
+        if depth > _MAX_DEPTH:
+            raise RecursionError
+        opener = self._byte_at(start)
+        closer = b"]" if opener == b"[" else b"}"
+        container: list[Any] | dict[str, Any] = [] if opener == b"[" else {}
+        self._large.append(container)
+        position = self._skip_space(start + 1)
+        if self._byte_at(position) == closer:
+            return container, position + 1
+        while True:
+            items, position = self._items(position, opener, closer, depth)
+            self._add(container, items)
+            position = self._skip_space(position)
+            separator = self._byte_at(position)
+            if separator == closer:
+                return container, position + 1
+            if separator != b",":
+                raise self._invalid("Expecting ',' delimiter", position)
+            position = self._skip_space(position + 1)
+
+    def _string(self, start: int) -> tuple[str, int]:
+        parts = []
+        position = start + 1
+        while True:
+            window = bytes(self._text[position : position + WINDOW_BYTES])
+            masked = _without_escaped_quotes(window)
+            if (length := masked.find(b'"')) >= 0:
+                parts.append(self._parse(b'"%b"' % window[:length], position))
+                return "".join(parts), position + length + 1
+            if len(window) < WINDOW_BYTES:
+                raise self._invalid("Unterminated string", start)
+            length = _whole_characters(masked)
+            part = self._parse(b'"%b"' % window[:length], position)
+            if "\ud800" <= part[-1] <= "\udbff":  # the first of two escapes that make one character
+                part = part[:-1]
+                length -= _LONGEST_ESCAPE
+            parts.append(part)
+            position += length
+
+    def _items(self, start: int, opener: bytes, closer: bytes, depth: int) -> tuple[Any, int]:
+        """A container's next items: all that end within a window, or else the one that is larger."""
+        window = bytes(self._text[start : start + WINDOW_BYTES])
+        length, structure = _whole_items(window)
+        if length:
+            self._count(structure + b",")
+            return self._parse(opener + window[:length] + closer, start - 1), start + length
+        if opener == b"[":
+            value, end = self._value(start, depth)
+            return [value], end
+        if not window.startswith(b'"'):
+            raise self._invalid("Expecting property name enclosed in double quotes", start)
+        key, end = self._string(start)
+        end = self._skip_space(end)
+        if self._byte_at(end) != b":":
+            raise self._invalid("Expecting ':' delimiter", end)
+        value, end = self._value(end + 1, depth)
+        return {key: value}, end
+
+    def _add(self, container: list[Any] | dict[str, Any], items: Any) -> None:
+        if isinstance(container, list):
+            container.extend(items)
+        elif repeated := container.keys() & items.keys():
+            raise self._repeated(min(repeated))
+        else:
+            container.update(items)
+
+    def _parse(self, text: bytes, start: int) -> Any:
+        if text.startswith(b'"') or b"{" not in text:
+            try:
+                return msgspec.json.decode(text)  # it is quicker, but would let a key come twice
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                pass  # the other also reads NaN, which Triton's client writes
+        try:
+            return _json.decode(text.decode())
+        except KeyError as error:
+            raise self._repeated(error.args[0]) from None
+        except UnicodeDecodeError as error:
+            raise HttpError(f"{self._what} is not UTF-8, near byte {start + error.start}") from None
+        except json.JSONDecodeError as error:
+            offset = len(error.doc[: error.pos].encode())
+            raise self._invalid(error.msg.removesuffix(" at"), start + offset) from None
+        except ValueError as error:
+            raise HttpError(f"{self._what} has a number that is too large: {error}") from None
+
+    def _count(self, structure: bytes) -> None:
+        counts = {mark: structure.count(mark) for mark in _BYTES_OF_MARK}
+        self._value_count += counts[b","] + 3 * (counts[b"["] + counts[b"{"])
+        self.size_bytes += sum(counts[mark] * size for mark, size in _BYTES_OF_MARK.items())
+        if self._value_count > _MAX_VALUES:
+            raise HttpError(f"{self._what} has over {_MAX_VALUES:,} values; send tensors as binary data", 413)
+        if self.size_bytes > self._limit_bytes:
+            raise HttpError(
+                f"decoded, {self._what} would take more than http.max_held allows "
+                f"({format_size(self._limit_bytes)}); send tensors as binary data",
+                413,
+            )
+
+    def _byte_at(self, position: int) -> bytes:
+        return bytes(self._text[position : position + 1])
+
+    def _skip_space(self, position: int) -> int:
+        while (end := _end_of(_SPACE, self._text, position)) > position:
+            position = end
+        return position
+
+    def _invalid(self, problem: str, position: int) -> HttpError:
+        return HttpError(f"{self._what} is not valid JSON: {problem}, near byte {position}")
+
+    def _repeated(self, key: str) -> HttpError:
+        return HttpError(f"{self._what} has the key {brief(key)} twice in one object")
+
+
+def has_few_values(body: bytearray) -> bool:
+    if len(body) <= 2 * FEW_VALUES:
+        return True
+    return len(body) <= WINDOW_BYTES and body.count(b",") + body.count(b"[") <= FEW_VALUES
+
+
+def _object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return found
+
+
+def _finite(digits: str) -> float:
+    if math.isinf(number := float(digits)):
+        raise ValueError(brief(digits))
+    return number
+
+
+_json = json.JSONDecoder(object_pairs_hook=_object_of, parse_float=_finite)
+
+
+def _end_of(pattern: re.Pattern[bytes], text: memoryview, start: int) -> int:
+    match = pattern.match(text, start)
+    assert match
+    return match.end()
+
+
+def _without_escaped_quotes(window: bytes) -> bytes:
+    """Of the same length. Each quote that is left begins or ends a string."""
+    return window.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in window else window
+
+
+def _whole_characters(masked: bytes) -> int:
+    """Where to cut a window of a string, so that no escape and no character's bytes are divided."""
+    if (escape := masked.rfind(b"\\", -_LONGEST_ESCAPE)) >= 0:
+        return escape
+    for length in range(len(masked), len(masked) - 4, -1):
+        if masked[length - 1] < 0x80:
+            return length
+        if masked[length - 1] >= 0xC0:
+            return length - 1
+    return len(masked)
+
+
+def _whole_items(window: bytes) -> tuple[int, bytes]:
+    """How many bytes of a container's items are whole in this window, and those that lie outside strings."""
+    if not any(mark in window for mark in (b'"', b"[", b"]", b"{", b"}")):
+        length = max(window.rfind(b","), 0)
+        return length, window[:length]
+    marks = np.frombuffer(_without_escaped_quotes(window), np.uint8)
+    is_outside = ~np.logical_xor.accumulate(marks == ord('"'))
+    depths = np.cumsum(_DEPTH_CHANGES.take(marks) * is_outside, dtype=np.int32)
+    if depths.min() < 0:
+        length = int(np.argmax(depths < 0))
+    else:
+        length = int(np.flatnonzero((marks == ord(",")) & (depths == 0) & is_outside).max(initial=0))
+    return length, marks[:length][is_outside[:length]].tobytes()
