@@ -22,6 +22,7 @@ STEP_VALUES = 1 << 14  # that one call into C is given
 _PIECE_BYTES = 256 * KIB
 _STEP_CHARACTERS = 3 << 16  # base64 can be cut after each third byte
 _TENSOR_OBJECT_BYTES = KIB
+_FLAT_KEYS = 32
 _NUMBERS = {int, float, bool}
 _LINE_ENDS = [(each.encode(), b"\\u%04x" % ord(each)) for each in "\x85\u2028\u2029"]  # to some clients
 _encode = msgspec.json.Encoder().encode
@@ -114,6 +115,9 @@ class Content:
         self.write(b'"')
 
     def _write_object(self, value: dict[Any, Any]) -> None:
+        if _is_flat(value):  # as most events and answers are
+            self.write(_without_line_ends(_encode(value)))
+            return
         separator = b""
         self.write(b"{")
         for key, item in value.items():
@@ -161,6 +165,8 @@ class Content:
 
 def is_quick_to_write(value: Any) -> bool:
     """Whether it has few values and little text."""
+    if type(value) is dict and _is_flat(value):
+        return True
     pending = [value]
     count = 0
     while pending:
@@ -220,10 +226,24 @@ def _name_of_key(key: Any) -> str:
     raise _unwritable(f"a key that is a {type(key).__name__}")
 
 
+def _is_flat(value: dict[Any, Any]) -> bool:
+    """Whether the encoder can take it whole: it has only a few integers and short strings."""
+    if len(value) > _FLAT_KEYS:
+        return False
+    for key, item in value.items():
+        is_short_text = type(item) is str and len(item) <= KIB
+        if type(key) is not str or not (is_short_text or type(item) in (int, bool)):
+            return False
+    return True
+
+
 def _string_text(text: str) -> bytes:
     """Without the quotes."""
-    data = _encode(text)[1:-1]
-    if not text.isascii():
+    return _without_line_ends(_encode(text)[1:-1])
+
+
+def _without_line_ends(data: bytes) -> bytes:
+    if not data.isascii():
         for line_end, escape in _LINE_ENDS:
             data = data.replace(line_end, escape)
     return data

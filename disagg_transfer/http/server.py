@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _IDLE_S = 75  # longer than load balancers keep a connection, so that they close it first
 _TICK_S = 0.25
-_SWITCH_INTERVAL_S = 0.001  # during a conversion, the event loop waits this long after each system call
+_SWITCH_INTERVAL_S = 0.0002  # during a conversion, the event loop waits this long after each system call
 
 
 class _Connection(H11Protocol):

@@ -8,7 +8,7 @@ import numpy as np
 
 
 def first(job):
-    return dict(job.inputs)
+    return {} if job.params.get("do") == "ignore" else dict(job.inputs)
 
 
 def branch(job):
