@@ -12,6 +12,8 @@ from disagg_transfer.wire.worker import mixed_code
 if TYPE_CHECKING:
     from rich.table import Table
 
+_NAMED_DEADLOCKS = 5
+
 
 def known(request_id: str, answer: dict[str, Any] | None) -> dict[str, Any]:
     if answer is None:
@@ -43,6 +45,8 @@ def pipeline_footnotes(status: dict[str, Any]) -> Iterator[str]:
     if oldest := status["oldest_request"]:
         age = format_duration(oldest["age_s"])
         yield f"oldest active request: {oldest['request_id']} ({oldest['state']}, {age} old)"
+    for deadlock in status["deadlocks"][:_NAMED_DEADLOCKS]:
+        yield deadlock["reason"]
     for role in status["roles"]:
         if not ready_workers(status, role["name"]):
             yield f"role {role['name']} has no ready worker"

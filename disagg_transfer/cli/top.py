@@ -52,18 +52,21 @@ def _draw(status: dict[str, Any], loads: list[RoleLoad]) -> "RenderableType":
     from rich.text import Text
 
     role, reason = bottleneck(loads) or (None, "")
+    has_streams = any(load.stalled_s for load in loads)
+    phases = (*PHASES, "stream") if has_streams else PHASES
     rows = (
         (
             Text(load.role, "bold red" if load.role == role else ""),
             *(load.workers, load.waiting, f"{load.jobs_per_s:.1f}", f"{load.busy:.0%}"),
             *(format_duration(load.mean_s[phase]) for phase in PHASES),
+            *([format_duration(load.stalled_s)] if has_streams else []),
         )
         for load in loads
     )
     return Group(
         Text(pipeline_headline(status)),
         Text(f"bottleneck: {role}; {reason}\n" if role else "no job has finished yet\n", "bold"),
-        table(("role", "ready", "waiting", "jobs/s", "busy", *PHASES), rows),
+        table(("role", "ready", "waiting", "jobs/s", "busy", *phases), rows),
         *(Text(_describe_stream(load)) for load in loads if load.first_chunk_s is not None),
         Text(),
         *(workers_table(status["workers"]), Text(), runners_table(status["workers"])),

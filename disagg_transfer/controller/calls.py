@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.controller.buffer import Client
 from disagg_transfer.controller.placement import Placement
-from disagg_transfer.controller.workers import Outbox, Worker
+from disagg_transfer.controller.workers import Outbox, Worker, no_such_worker
 from disagg_transfer.wire import worker as wire
 from disagg_transfer.wire.client import Flush, Probe, Reply
 from disagg_transfer.wire.common import Failure
@@ -136,7 +136,3 @@ class Calls:
             self._outbox.append((caller.who.peer, wire.Settled(caller.call, caller.failure)))
         elif not caller.unsettled:
             self._outbox.append((caller.who.peer, Reply(caller.call, caller.flushed, caller.failure)))
-
-
-def no_such_worker(name: str) -> Failure:
-    return Failure("unreachable", f"no worker named {name!r} is registered")

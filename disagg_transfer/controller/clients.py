@@ -14,11 +14,12 @@ from disagg_transfer.config.graph import CLIENT, Graph
 from disagg_transfer.config.values import format_size
 from disagg_transfer.controller.buffer import Buffer, Client
 from disagg_transfer.controller.health import Health
+from disagg_transfer.controller.nesting import Nesting
 from disagg_transfer.controller.outcomes import Outcomes, input_is_damaged
 from disagg_transfer.controller.requests import Request, Requests
 from disagg_transfer.controller.scheduler import Scheduler
 from disagg_transfer.controller.tasks import Chunk, Output, Task
-from disagg_transfer.controller.workers import Outbox, Worker, Workers
+from disagg_transfer.controller.workers import Outbox, Worker, Workers, no_such_worker
 from disagg_transfer.errors import ProtocolError
 from disagg_transfer.limits import BACKLOG_BYTES, INLINE_BYTES
 from disagg_transfer.payload.format import top_keys
@@ -53,6 +54,7 @@ class Clients:
         scheduler: Scheduler,
         outcomes: Outcomes,
         health: Health,
+        nesting: Nesting,
         clock: Clock,
         ids: Iterator[int],
         outbox: Outbox,
@@ -61,6 +63,8 @@ class Clients:
         self._workers, self._scheduler, self._outcomes = workers, scheduler, outcomes
         self._clock, self._ids, self._outbox = clock, ids, outbox
         self._health = health
+        self._nesting = nesting
+        self._unplaced: dict[Request, None] = {}  # they name a worker that is not registered
         self.by_peer: dict[Hashable, Client] = {}
         self.closing = False  # no request is accepted any more
         self._first = {index: Portion(index) for index in graph.followers[CLIENT]}
@@ -85,6 +89,8 @@ class Clients:
 
     def on_submit(self, client: Client, submit: wire.Submit) -> None:
         known = self._requests.by_id_and_token.get((submit.request_id, submit.token))
+        if submit.resubmitted and not known:
+            self._workers.has_predecessor = True
         if (
             known
             and client.requests.get(submit.token, known) is known
@@ -122,7 +128,6 @@ class Clients:
             input=input,
             priority=submit.priority,
             affinity=xxh3_64_intdigest(submit.affinity.encode()) if submit.affinity else 0,
-            pin=(self._workers.by_name[submit.worker].role.index, submit.worker) if submit.worker else None,
             unread_bytes=0 if submit.paces else None,
             params_checksum=checksum,
         )
@@ -130,6 +135,11 @@ class Clients:
         self._buffer.input_bytes += size
         client.input_bytes += size
         self._requests.add(request)
+        if submit.worker:
+            request.worker_name = submit.worker
+            request.was_accepted = submit.resubmitted
+        if submit.caller_job:
+            self._nesting.on_submitted(request, submit.caller_job, submit.blocks_caller)
         if staged := chunk.data is None:
             request.held_input = self._buffer.hold(request, chunk, client.downloads, bool(self._conditions))
             chunk = replace(chunk, ticket=request.held_input.ticket)
@@ -145,6 +155,7 @@ class Clients:
             self.on_withdraw(client, reject)
         elif self._config.canary.mode == "raise" and not request.pending:
             request.unread_bytes = None if request.unread_bytes is None else 0
+            request.awaits_reader = False
             self._tell_accepted(client, request)
             self._scheduler.start_over(request)
 
@@ -201,6 +212,7 @@ class Clients:
         self._outbox.append((client.peer, Stranger()))
 
     def tick(self, elapsed_s: float) -> None:
+        self.accept_unplaced()
         for request, since in list(self._buffer.awaiting_room.items()):
             client, maker = request.client, request.result and request.result.output.maker
             starves = maker and maker.report.starved_jobs and since < self._clock.now - _SUSPEND_AFTER_S
@@ -228,7 +240,26 @@ class Clients:
             del client.suspended[request]
             self._scheduler.advance(request, self._first)
 
+    def accept_unplaced(self) -> None:
+        """Call when a worker has joined. It also refuses those that have waited long enough."""
+        unplaced, self._unplaced = self._unplaced, {}
+        for request in unplaced:
+            if request.client and not request.outcome:
+                self._accept(request.client, request)
+
+    def _pin(self, request: Request) -> bool:
+        """False if its worker is not here. A request that was accepted before waits until its deadline."""
+        if worker := self._workers.by_name.get(request.worker_name):
+            request.pin = worker.role.index, worker.name
+        elif request.was_accepted or self._workers.may_rejoin:
+            self._unplaced[request] = None
+        else:
+            self._scheduler.finish(request, no_such_worker(request.worker_name))
+        return request.pin is not None
+
     def _accept(self, client: Client, request: Request) -> None:
+        if request.worker_name and not self._pin(request):
+            return
         if self._conditions and (failure := self._read_keys(request)):
             self._scheduler.finish(request, failure)
             return
@@ -274,6 +305,7 @@ class Clients:
         request.client, client.requests[request.token] = client, request
         client.input_bytes += request.charged_bytes
         request.unread_bytes = 0 if submit.paces else None
+        request.awaits_reader = False
         if submit.watch:
             self._tell_accepted(client, request)
         if earlier is not client and request.emitted:  # events may have gone down with the old connection
@@ -290,8 +322,9 @@ class Clients:
             return Failure("duplicate", f"an active request already has the id {submit.request_id!r}")
         if self.closing:
             return Failure("unreachable", "the pipeline is shutting down")
-        if submit.worker and submit.worker not in self._workers.by_name:
-            return Failure("unreachable", f"no worker named {submit.worker!r} is registered")
+        is_absent = submit.worker and submit.worker not in self._workers.by_name
+        if is_absent and not (submit.resubmitted or self._workers.may_rejoin):
+            return no_such_worker(submit.worker)
         if submit.payload.origin:
             return Failure("payload", "a client's payload cannot have an `origin`")
         if submit.payload.size > settings.buffer_bytes:

@@ -20,23 +20,27 @@ from disagg_transfer.config.graph import Graph, Role
 from disagg_transfer.controller import lookahead, reports
 from disagg_transfer.controller.advance_grants import AdvanceGrants
 from disagg_transfer.controller.buffer import Buffer, Client
-from disagg_transfer.controller.calls import Calls, no_such_worker
+from disagg_transfer.controller.calls import Calls
 from disagg_transfer.controller.changes import Changes
 from disagg_transfer.controller.clients import Clients
 from disagg_transfer.controller.confirmations import Confirmations
+from disagg_transfer.controller.cycles import widen_windows_in_cycles
 from disagg_transfer.controller.drains import Drains
 from disagg_transfer.controller.generations import Generations
 from disagg_transfer.controller.health import Health
+from disagg_transfer.controller.nesting import Nesting
 from disagg_transfer.controller.outcomes import Outcomes
 from disagg_transfer.controller.placement import Placement
 from disagg_transfer.controller.reconciling import Reconciling
+from disagg_transfer.controller.rejoining import NAMING_WORKERS, Rejoining
 from disagg_transfer.controller.requests import Request, Requests
 from disagg_transfer.controller.rollouts import Rollouts
 from disagg_transfer.controller.scheduler import Scheduler
 from disagg_transfer.controller.shedding import Shedding
 from disagg_transfer.controller.stalls import Stalls
 from disagg_transfer.controller.streams import Streams
-from disagg_transfer.controller.workers import Outbox, Worker, Workers
+from disagg_transfer.controller.unread_streams import set_aside_unread
+from disagg_transfer.controller.workers import Outbox, Worker, Workers, no_such_worker
 from disagg_transfer.wire import client as from_client
 from disagg_transfer.wire import worker as from_worker
 from disagg_transfer.wire.common import (
@@ -84,8 +88,10 @@ class ControllerCore:
             graph, generations, requests, placements, buffer, grants, clock, ids, outbox
         )
         self.outcomes = outcomes = Outcomes(scheduler, placements, health, outbox, observer)
+        self._nesting = nesting = Nesting(placements, scheduler)
+        self._rejoining = Rejoining(workers)
         self.clients = clients = Clients(
-            config, graph, requests, workers, buffer, scheduler, outcomes, health, clock, ids, outbox
+            config, graph, requests, workers, buffer, scheduler, outcomes, health, nesting, clock, ids, outbox
         )
         self.calls = calls = Calls(workers.by_name, placements, clock, ids, outbox)
         reconciling = Reconciling(graph, generations, requests, placements, scheduler, clock, ids, outbox)
@@ -172,7 +178,8 @@ class ControllerCore:
                 self.outbox.append((peer, from_client.Reply(message.call, failure=refusal)))
             elif (worker := self.workers.by_peer.get(peer)) and (on_worker := self._from_worker.get(kind)):
                 worker.silent_s = 0.0
-                on_worker(worker, message)
+                if not (kind in NAMING_WORKERS and self._rejoining.keeps(peer, message)):
+                    on_worker(worker, message)
                 if self.confirmations.held:
                     self.confirmations.review()
                 if worker.held_flushes and worker.gone_at is None:
@@ -181,7 +188,8 @@ class ControllerCore:
                 if worker.report.state == "draining" and kind in _MAY_END_A_DRAIN and not worker.jobs:
                     self.drains.review(worker)
             elif (client := self.clients.by_peer.get(peer)) and (on_client := self._from_client.get(kind)):
-                on_client(client, message)
+                if not (kind in NAMING_WORKERS and self._rejoining.keeps(peer, message)):
+                    on_client(client, message)
             elif isinstance(message, from_client.Hello) and not worker:
                 self.clients.on_hello(peer, message)
             elif not trusted and kind not in self._from_client:
@@ -230,12 +238,14 @@ class ControllerCore:
                 self._lose(worker, f"was silent for {timeout_s:g} s")
                 self.outbox.append((worker.peer, Stranger()))
         self.workers.tick(TICK_S)
+        self._review_rejoining()
         self.clients.tick(TICK_S)
         self.requests.forget_old(now)
         self.wake(now)
         self.confirmations.review()
         self.drains.tick(TICK_S)
         self._stalls.tick()
+        self._nesting.tick()
         self.rollouts.review()
         if not self.rollouts.queue:
             self._warn_of_mixed_code()
@@ -276,9 +286,11 @@ class ControllerCore:
             "requests": reports.describe_requests(self.requests),
             "oldest_request": oldest[0] if oldest else None,
             "roles": [
-                reports.describe_role(self.graph, self.requests.outcomes["done"], *each) for each in roles
+                reports.describe_role(self.graph, self.requests.outcomes["done"], self.clock.now, *each)
+                for each in roles
             ],
             "workers": [reports.describe_worker(worker) for worker in everyone],
+            "deadlocks": self._nesting.describe(),
             "clients": len(self.clients.by_peer),
             "buffered_bytes": self.buffer.input_bytes + self.buffer.result_bytes,
             "bad_messages": self.bad_messages,
@@ -307,9 +319,15 @@ class ControllerCore:
 
     def _time_out(self, request: Request) -> None:
         task, message = request.current, f"the deadline passed in state {reports.state_of(request)}"
-        if task.assignment:
+        self._shedding.on_timed_out(task)
+        if deadlock := self._nesting.explain(request):
+            message += f": {deadlock}"
+        elif task.assignment:
             message += f" on {task.assignment.worker.name}"
-            self._shedding.on_late(task)
+        elif request.worker_name and request.worker_name not in self.workers.by_name:
+            message += f": {no_such_worker(request.worker_name).message}"
+        elif request.awaits_reader:
+            message += ": its client had yet to read its events"
         elif request.client and request in request.client.suspended:
             message += ": its client had yet to read its earlier results"
         elif not (request.versions or self.generations.open):
@@ -329,6 +347,15 @@ class ControllerCore:
             self.placements[worker.role.index].add_worker(worker)
             self.calls.on_worker_joined(worker)
             self.rollouts.review()
+            self.clients.accept_unplaced()
+            self._review_rejoining()
+
+    def _review_rejoining(self) -> None:
+        for placement in self.placements:
+            placement.expects_workers = self.workers.may_rejoin
+        for peer, message in self._rejoining.take_due():
+            if peer in self.workers.by_peer or peer in self.clients.by_peer:
+                self.on_messages(peer, [message], self.clock.now)
 
     def _lose(self, worker: Worker, reason: str, level: int = logging.WARNING) -> None:
         log.log(level, "worker %s %s", worker.name, reason)
@@ -365,6 +392,8 @@ class ControllerCore:
         self.scheduler.dispatch(placement)
         self.workers.on_alive(worker)
         self._stalls.review(worker)
+        widen_windows_in_cycles(worker, self.graph, self.outbox)
+        set_aside_unread(worker, self.placements, self.scheduler, self.clock)
 
     def _on_violated(self, worker: Worker, message: from_worker.Violated) -> None:
         self.health.record(message.violation)

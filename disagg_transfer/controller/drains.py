@@ -42,7 +42,7 @@ class Drains:
                 alone = worker.report.state == "draining" and not worker.report.attended
                 worker.unattended_s = worker.unattended_s + elapsed_s if alone else 0.0
                 self.review(worker)
-            if self.closing and not any(map(_may_work, placement.workers)):
+            if self.closing and not placement.expects_workers and not any(map(_may_work, placement.workers)):
                 while heads := placement.heads:
                     task, self.given_up = heads[0], self.given_up + 1
                     reason = f"the pipeline is shutting down, and role {task.role.name} has no worker"

@@ -55,7 +55,7 @@ class HeadStarts:
             as_forecast
             and may_overfill(worker)
             and fits(task, worker)
-            and not self._placements[task.role.index].lanes
+            and not self._placements[task.role.index].is_wanted_by_lane(worker)
         ):
             return worker
         self._forget(head_start)

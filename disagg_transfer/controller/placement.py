@@ -20,7 +20,7 @@ RECENT_JOBS = 16
 PATIENCE_S = 0.1  # with a job that waits at a worker
 
 _jobs_of = attrgetter("jobs")
-_Entry = tuple[int, int, int, Task]  # after its request's negated priority and number, and its part
+_Entry = tuple[int, bool, int, int, Task]  # after its `_key`
 
 
 def _is_held(worker: Worker) -> bool:
@@ -88,8 +88,8 @@ def _has_room_beside(worker: Worker, version: int) -> bool:
     return jobs < worker.registration.concurrency and not _is_held(worker)
 
 
-def _key(task: Task) -> tuple[int, int, int]:
-    return -task.request.priority, task.request.number, task.part or 0
+def _key(task: Task) -> tuple[int, bool, int, int]:
+    return -task.request.priority, task.doubtful, task.request.number, task.part or 0
 
 
 class Placement:
@@ -101,9 +101,11 @@ class Placement:
         self.version = 0  # of the role's code, for the tasks above and the workers in rotation
         self.outgoing: list[_Entry] = []  # tasks of an earlier version, for the workers that still have it
         self.unstarted: dict[Assignment, None] = {}  # at the workers, and still wanted
-        self.recent = deque[Assignment](maxlen=RECENT_JOBS)  # done; for shedding.py, as are the next two
+        self.recent = deque[Assignment](maxlen=RECENT_JOBS)  # done; for shedding.py, as are the next three
         self.ran_in_a_row = RECENT_JOBS  # jobs since a request went past this role
         self.youngest_next = False
+        self.is_overloaded = False  # a deadline has passed since a job last found a free place
+        self.expects_workers = False  # that an earlier controller had
         self.jobs_in_results = 0
         self.places = 0  # how many jobs can run at once
         self.uses_draining = False  # the whole pipeline is closing, so no other worker will come
@@ -144,7 +146,7 @@ class Placement:
     def too_small(self, task: Task) -> list[Worker]:
         """The role's workers, if none is large enough for the task. One that is restarting counts."""
         allowed = []
-        for worker in self._known.values() if self.workers else ():
+        for worker in self._known.values() if self.workers and not self.expects_workers else ():
             if task.pinned_to in ("", worker.name):
                 if _is_large_enough(task, worker):
                     return []
@@ -217,6 +219,15 @@ class Placement:
                 if needs and not line:
                     del self.lanes[needs]
 
+    def set_doubtful(self, task: Task) -> None:
+        self.remove(task)
+        task.doubtful = True
+        insort(self.queue, (*_key(task), task))
+
+    def is_wanted_by_lane(self, worker: Worker) -> bool:
+        """A lane may wait for minutes, as for a named worker that is dead, and must not slow the others."""
+        return any(fits(lane[0][-1], worker) for lane in self.lanes.values())
+
     def place(self, task: Task) -> Worker | None:
         """A worker for it, if nothing waits and one suits it. Otherwise it is queued."""
         if task.version != self.version:
@@ -237,7 +248,7 @@ class Placement:
             pair = self._pair_with_room()
         if not pair and self._has_priorities:
             pair = self._overtaking_pair()
-        if not pair and self._passable and not (self._with_room or self.lanes):
+        if not pair and self._passable and not self._with_room:
             pair = self._passing_pair()
         return pair
 
@@ -246,13 +257,13 @@ class Placement:
         if task.version != self.version:
             return None
         home = self._home(task, Counter())
-        for _, _, worker in () if self.queue or self.lanes else self._with_room:
+        for _, _, worker in () if self.queue else self._with_room:
             limits = worker.registration
             has_place = worker.load + worker.expected < limits.concurrency + limits.prefetched
             suits = (
                 not worker.rests and input_bytes <= limits.largest_input_bytes and is_allowed(task, worker)
             )
-            if has_place and suits and home in (None, worker):
+            if has_place and suits and home in (None, worker) and not self.is_wanted_by_lane(worker):
                 return self._pick(worker)
         return None
 
@@ -292,7 +303,9 @@ class Placement:
                 emptying = min(self.candidates(task), key=lambda worker: worker.load, default=None)
         place, waiting = 0, Counter[Worker]()  # those before `place` wait for their homes
         if self.youngest_next and queue:
-            place, self.youngest_next = bisect_left(queue, (queue[0][0] + 1,)) - 1, False
+            first_priority = (place for place, entry in enumerate(queue) if entry[0] == queue[0][0])
+            place = max(first_priority, key=lambda place: queue[place][-1].request.number)
+            self.youngest_next = False
         while place < len(queue) and not (len(self._with_room) == 1 and self._with_room[0][2] is emptying):
             task = queue[place][-1]
             home = self._home(task, waiting) if task.request.affinity else None
@@ -358,9 +371,10 @@ class Placement:
         return worker
 
     def _passing_pair(self) -> tuple[Task, Worker] | None:
+        passable = [worker for worker in self._passable if not self.is_wanted_by_lane(worker)]
         for place, (*_, task) in enumerate(self.queue[:_PASSED_TASKS]):
             if task.input_bytes <= SMALL_BYTES and not (task.avoid or task.group_limit):
-                for worker in sorted(self._passable, key=lambda worker: (worker.load, worker.picked)):
+                for worker in sorted(passable, key=lambda worker: (worker.load, worker.picked)):
                     if fits(task, worker) and worker.silent_s < _SUSPECT_SILENCE_S:
                         del self.queue[place]
                         return task, worker

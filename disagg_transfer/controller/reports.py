@@ -82,7 +82,7 @@ def codes_of(placement: Placement) -> dict[str, list[str]]:
 
 
 def describe_role(
-    graph: Graph, results: int, role: Role, placement: Placement, totals: Totals
+    graph: Graph, results: int, now: float, role: Role, placement: Placement, totals: Totals
 ) -> dict[str, Any]:
     jobs = [job for worker in placement.workers for job in worker.jobs.values() if job.task]
     return {
@@ -90,6 +90,9 @@ def describe_role(
         "after": graph.after(role.index),
         "codes": codes_of(placement),
         "running": sum(job.started_at is not None for job in jobs),
+        "working_for_s": [
+            now - job.started_at for job in jobs if job.started_at and not _waits_on_stream(job)
+        ],
         "waiting": len(placement.queued) + sum(job.arrived_at is not None for job in placement.unstarted),
         "retries": dict(totals.retries),
         "jobs_done": totals.jobs_done,
@@ -103,6 +106,11 @@ def describe_role(
         "affinity_hits": placement.homes.hits,
         "affinity_misses": placement.homes.misses,
     }
+
+
+def _waits_on_stream(job: Assignment) -> bool:
+    waits = job.worker.report.waits
+    return job.id in waits.for_chunk or job.id in waits.for_window or job.id in waits.for_client
 
 
 def describe_worker(worker: Worker) -> dict[str, Any]:

@@ -44,7 +44,9 @@ class Request(Entity):
     input: Output
     priority: int = 0
     affinity: int = 0  # a hash of its key, if it has one
-    pin: tuple[int, str] | None = None  # a role, and the one worker that may serve it
+    worker_name: str = ""  # of the one worker that may serve it at its role
+    was_accepted: bool = False  # by an earlier controller, perhaps
+    pin: tuple[int, str] | None = None  # that worker's role and name, once it has been found
     versions: Versions | None = None  # from when its first tasks are queued
     codes: set[tuple[int, str]] = set()  # since then: each role that it was sent to, with that worker's code
     tasks: list[list[Task]] = []  # by role: one, or one for each part
@@ -58,6 +60,10 @@ class Request(Entity):
     events_checksum: int | None = None  # of those that its client has been sent since Accepted
     emitted: bool = False
     unread_bytes: int | None = None  # of its events, if its client paces them
+    unread_since: float = math.inf  # when its last role was first seen waiting, since its client last read
+    awaits_reader: bool = False  # it is set aside until its client has read them
+    caller: Assignment | None = None  # for nesting.py, as is the next
+    blocks_caller: bool = False
     outcome: str = ""  # one of OUTCOMES, once it is over
     failure: Failure | None = None
     abandoned: bool = False  # submitting it again runs it again

@@ -62,7 +62,7 @@ class Scheduler:
 
     def advance(self, request: Request, roles: Iterable[int]) -> None:
         """Queues or skips the blocked tasks of those roles, if their sources have ended."""
-        if request.client and request in request.client.suspended:
+        if request.awaits_reader or (request.client and request in request.client.suspended):
             return
         if self.favoured and (
             request in self.parked or (not request.workers and request is not self.favoured)
@@ -148,7 +148,7 @@ class Scheduler:
         self._buffer.input_bytes -= request.charged_bytes
         request.history.append(("", request.outcome, self._clock.now))
         request.tasks, request.input.chunks, request.params = [], [], b""
-        request.held_input = request.result = None
+        request.held_input = request.result = request.caller = None
         request.workers.clear()
         request.codes.clear()
         self._requests.retire(request)
@@ -162,6 +162,8 @@ class Scheduler:
         request, now, placement = task.request, self._clock.now, self._placements[task.role.index]
         version = task.version
         behind = worker.load >= worker.registration.concurrency
+        if not (behind or placement.queue):
+            placement.is_overloaded = False
         job = task.assignment = Assignment(
             next(self._ids), worker, task, task.part, task.attempts + 1, task.queued_at, now, behind, version
         )
@@ -405,6 +407,7 @@ class Scheduler:
     def _enqueue(self, task: Task, given: routing.Given) -> None:
         placement, task.queued_at, size = self._placements[task.role.index], self._clock.now, 0
         self._move(task, "queued")
+        task.doubtful = False
         task.inputs = []
         for output, portion in given:
             chunk = output.chunks[portion.first + (task.part or 0) if portion.parts else portion.first]

@@ -1,6 +1,9 @@
 """How long each role has lately taken, and which waiting requests therefore cannot finish in time.
 
-Without this, an overloaded role starts each request just before it expires, and answers none.
+Without this, an overloaded role starts each request just before it expires, and answers none. But earlier
+jobs say little about a waiting one, since traffic mixes short and long. So nothing is done until a deadline
+has really passed. From then on, a request that seems too late is only served after the others. It is ended
+early only if the role's last jobs were all of much the same length, and short enough to be of its kind.
 """
 
 from collections.abc import Iterator
@@ -11,6 +14,8 @@ from disagg_transfer.controller.requests import Request
 from disagg_transfer.controller.tasks import Assignment, Task
 
 _FEWEST_SAMPLES = 3
+_FEWEST_ALIKE = 8
+_ALIKE_WITHIN = 3.0  # their third quartile over the shortest
 _MARGIN = 1.25
 _IDLE_S = 1.0  # the work that comes after such a pause may be of another kind
 _FORESIGHT = 10  # times as long as a role has been busy: a slow start says little about a far deadline
@@ -28,7 +33,7 @@ class Shedding:
         for index, placement in enumerate(self._placements):
             at_workers = _waiting_at_workers(placement, now)
             count = len(at_workers) + len(placement.queue) + sum(map(len, placement.lanes.values()))
-            if count < 2 or not placement.places:
+            if count < 2 or not (placement.places and placement.is_overloaded):
                 continue
             times, since = _recent_work(placement)
             if not times:
@@ -41,15 +46,25 @@ class Shedding:
             self.period_s = min(self.period_s, period_s)
             lines = [[entry[-1] for entry in line] for line in (placement.queue, *placement.lanes.values())]
             first = sorted(at_workers + lines[0], key=lambda task: -task.request.priority)
+            are_alike = len(times) >= _FEWEST_ALIKE and own_s <= _ALIKE_WITHIN * min(times)
             for line in (first, *lines[1:]):
                 for task, reason in _too_late(line, now, interval_s, need_s, period_s):
-                    if task.request.deadline - now <= _FORESIGHT * (now - since):
+                    request = task.request
+                    if request.deadline - now > _FORESIGHT * (now - since):
+                        continue
+                    if are_alike and own_s < request.deadline - request.history[0][2]:
                         yield task, reason
+                    elif task.state == "queued" and not task.doubtful:
+                        placement.set_doubtful(task)
 
-    def on_late(self, task: Task) -> None:
-        """A worker had it at its deadline. While all end so there is nothing to judge by: try a fresh one."""
-        placement = self._placements[task.role.index]
-        placement.youngest_next = bool(placement.queue) and not _recent_work(placement)[0]
+    def on_timed_out(self, task: Task) -> None:
+        """It may have lost its time at any role."""
+        for placement in self._placements:
+            if placement.queue or placement.lanes or placement.unstarted:
+                placement.is_overloaded = True
+        if task.assignment:  # while all end so, there is nothing to judge by: try a fresh one
+            placement = self._placements[task.role.index]
+            placement.youngest_next = bool(placement.queue) and not _recent_work(placement)[0]
 
     def _after_s(self, index: int, since: float) -> float:
         """The slowest way from that role's end to the result."""

@@ -4,9 +4,11 @@ Chunks go from daemon to daemon. Events pass through here, the last role's strea
 the pace of its client.
 """
 
+import math
+
 from disagg_transfer.basics import Clock
 from disagg_transfer.canary.small_values import chained_checksum, checksum_for_client
-from disagg_transfer.config.graph import Graph
+from disagg_transfer.config.graph import CLIENT, Graph
 from disagg_transfer.controller.buffer import Buffer, Client
 from disagg_transfer.controller.outcomes import Outcomes
 from disagg_transfer.controller.requests import Request
@@ -85,6 +87,12 @@ class Streams:
         request = client.requests.get(read.token)
         if request and request.unread_bytes:
             request.unread_bytes = max(request.unread_bytes - read.size, 0)
+            request.unread_since = math.inf
+            if request.awaits_reader and request.unread_bytes <= CLIENT_WINDOW_BYTES // 2:
+                request.awaits_reader = False
+                self._scheduler.advance(request, self._graph.followers[CLIENT])
+            if request.outcome:
+                return
             if job := request.tasks[-1][0].assignment:
                 self._let_go_on(job, request)
 

@@ -82,6 +82,7 @@ class Task(Entity):
     emitted: Emissions | None = None
     alone: bool = False  # its batch has failed, so it shares no other
     roams: bool = False  # it has waited long enough for the worker that its affinity prefers
+    doubtful: bool = False  # it may be too late for its deadline, so others of its priority go first
     # What narrows its choice of workers:
     input_bytes: int = 0  # of the chunks that need a slot
     output_bytes: int = 0  # once a worker has been too small for its output

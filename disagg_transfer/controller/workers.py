@@ -15,12 +15,13 @@ from disagg_transfer.controller.generations import Generations
 from disagg_transfer.controller.requests import Request
 from disagg_transfer.controller.tasks import Assignment, Chunk
 from disagg_transfer.wire import worker as wire
-from disagg_transfer.wire.common import Message, Ping, Refused, Stranger, version_mismatch
+from disagg_transfer.wire.common import Failure, Message, Ping, Refused, Stranger, version_mismatch
 from disagg_transfer.wire.downloads import Downloads
 
 log = logging.getLogger(__name__)
 
 KEPT_GONE_WORKERS = 100
+_LONGEST_REJOIN_S = 30.0
 _LAST_WORDS_S = 0.5  # what a dead daemon sent may still arrive for this long
 
 Outbox = list[tuple[Hashable, Message]]  # by peer
@@ -120,6 +121,7 @@ class Workers:
         self._clock = clock
         self._outbox = outbox
         self._age_s = 0.0
+        self.has_predecessor = False  # a worker or a request has come from an earlier controller
         self._settings = wire.agreed_settings(config)
         self.by_peer: dict[Hashable, Worker] = {}
         self.by_name: dict[str, Worker] = {}
@@ -131,7 +133,11 @@ class Workers:
     @property
     def may_rejoin(self) -> bool:
         """Whether this controller is so new that an earlier one's workers may still be on their way."""
-        return self._age_s < self._config.controller.worker_timeout_s
+        settings = self._config.controller
+        # A daemon notices only after two timeouts that its controller's host has gone.
+        if self._age_s > min(2 * settings.worker_timeout_s + 1, _LONGEST_REJOIN_S):
+            return False
+        return self.has_predecessor or len(self.by_name) < sum(role.replicas for role in self._config.roles)
 
     def tick(self, elapsed_s: float) -> None:
         self._age_s += elapsed_s
@@ -163,6 +169,7 @@ class Workers:
         worker.unclaimed_keys = {*register.unclaimed_keys, *lost_keys}
         log.info("worker %s joined role %s over %s", name, register.role, register.transport)
         if register.generation:
+            self.has_predecessor |= earlier is None
             self._generations.learn(register.generation)
         timeout_s = self._config.controller.worker_timeout_s
         self._outbox.append((peer, wire.Registered(timeout_s, self._generations.describe(), lost_keys)))
@@ -209,6 +216,10 @@ class Workers:
         if required not in ("auto", register.transport):
             return f"it disagrees on the transport: the worker uses {register.transport} and {who} {required}"
         return None
+
+
+def no_such_worker(name: str) -> Failure:
+    return Failure("unreachable", f"no worker named {name!r} is registered")
 
 
 def _loopback_across_hosts(register: wire.Register, others: list[Worker]) -> str | None:

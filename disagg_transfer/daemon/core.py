@@ -216,6 +216,7 @@ class DaemonCore:
             worker.Drop: self._on_drop,
             worker.StreamEnded: jobs.on_stream_ended,
             worker.ReaderGone: streams.on_reader_gone,
+            worker.Widen: room.on_widen,
             worker.Confirm: writing.on_confirm,
             worker.ClientRead: streams.on_client_read,
             worker.Deliver: deliveries.on_deliver,
@@ -464,10 +465,14 @@ class DaemonCore:
         )
         waiters = (*self.overflow.outputs_waiting, *self.send_pool.line)
         starved = [waiter.owner for waiter in waiters if isinstance(waiter.owner, JobRecord)]
-        waits = [*self.room.long_waits(), *self.inflows.long_waits()]
-        waits += [(job.id, False) for job in self.jobs.by_id.values() if job.lacks_room_for_inputs]
-        waiting = [job for job, _ in waits]
-        held = [job for each in self.sets.by_id.values() for job in each.batches.held_up_by(starved, waiting)]
+        waits: dict[str, list[int]] = {"room": [], "window": [], "chunk": [], "client": []}
+        for job_id, cause in (*self.room.long_waits(), *self.inflows.long_waits()):
+            waits[cause].append(job_id)
+        lacking_inputs = [job.id for job in self.jobs.by_id.values() if job.lacks_room_for_inputs]
+        waiting = {job for jobs in waits.values() for job in jobs}
+        starved_ids = [job.id for job in starved]
+        sets = self.sets.by_id.values()
+        held = [job for each in sets for job in each.batches.held_up_by(waiting, set(starved_ids))]
         attended = bool(self.sets.in_service)
         report = worker.Report(
             state=self.state,
@@ -477,10 +482,11 @@ class DaemonCore:
             counters=self.counters,
             attended=attended,
             given_up=list(self.drain.given_up),
-            starved_jobs=[job.id for job in starved] + [job for job, for_room in waits if for_room],
+            starved_jobs=starved_ids + waits["room"],
             may_spill=bool(starved) and self.send_pool.may_spill(starved[0].waiter),
-            blocked_jobs=[job for job, for_room in waits if not for_room],
+            blocked_jobs=waits["window"] + waits["chunk"] + lacking_inputs,
             held_jobs=held,
+            waits=worker.StreamWaits(waits["window"], waits["chunk"], waits["client"]),
             problem=self._ailment() if attended else self.runner_problem,
             runner_usage=self.runner_usage,
             versions=self.sets.describe(),

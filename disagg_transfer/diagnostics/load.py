@@ -25,7 +25,7 @@ class RoleLoad:
     mean_s: dict[str, float]  # by phase; since the controller started if no job ended between the looks
     after: list[str]
     jobs_per_request: float  # fewer than one if it is skipped, and more if it runs in parts
-    stalled_s: float = 0.0  # the part of a job's compute that it waits on a stream
+    stalled_s: float = 0.0  # that a job waits on a stream, which is not in its `compute`
     first_chunk_s: float | None = None  # from a request's start, if it streams
     slow_reader: str | None = None  # that its writers waited for between the looks
     waited_s: float = 0.0  # for that one, each second
@@ -66,8 +66,16 @@ def loads_between(earlier: dict[str, Any], later: dict[str, Any], elapsed_s: flo
         stalled_s = after["stalled_s"] - (before["stalled_s"] if jobs else 0.0)
         first_chunk_s = after["first_chunk_s"] - (before["first_chunk_s"] if streams else 0.0)
         waits = (_waits(later, after["name"]) - _waits(earlier, after["name"])).most_common(1)
-        # A job is counted when it ends, so one that outlasts the two looks shows only as running.
-        work = (spent_s["load"] + spent_s["compute"] + spent_s["stage"]) / elapsed_s if jobs else running
+        ended_s = (
+            spent_s["load"]
+            + spent_s["compute"]
+            + spent_s["stage"]
+            - (after["stalled_s"] - before["stalled_s"])
+        )
+        open_s = sum(min(each, elapsed_s) for each in after["working_for_s"])
+        work = (ended_s + open_s) / elapsed_s
+        mean_s = {phase: total_s / max(count, 1) for phase, total_s in totals_s.items()}
+        mean_s["compute"] = max(mean_s["compute"] - stalled_s / max(count, 1), 0.0)
         loads.append(
             RoleLoad(
                 after["name"],
@@ -77,7 +85,7 @@ def loads_between(earlier: dict[str, Any], later: dict[str, Any], elapsed_s: flo
                 running,
                 jobs / elapsed_s,
                 min(work / places, 1.0) if places else 0.0,
-                {phase: total_s / max(count, 1) for phase, total_s in totals_s.items()},
+                mean_s,
                 after["after"],
                 after["jobs_per_request"],
                 stalled_s / max(count, 1),
@@ -104,14 +112,14 @@ def bottleneck(loads: list[RoleLoad]) -> tuple[str, str] | None:
         if load.slow_reader and load.waited_s >= _LONG_WAITS:
             return load.slow_reader, f"it reads more slowly than {load.role} streams"
     for load in loads:
-        if load.running and not load.mean_s["compute"]:
+        if load.running and not (load.mean_s["compute"] or load.stalled_s):
             return load.role, "it has yet to finish a job"
     intervals_s = {}
     for load in loads:
         # Before a queue or a join, staging is mostly a wait for room, which is a follower's doing.
         is_held_up = any(load.role in each.after and (each.waiting or len(each.after) > 1) for each in loads)
         stage_s = 0.0 if is_held_up else load.mean_s["stage"]
-        serial_s = load.mean_s["load"] + load.mean_s["compute"] - load.stalled_s + stage_s
+        serial_s = load.mean_s["load"] + load.mean_s["compute"] + stage_s
         # The next job's payload arrives while this one computes.
         intervals_s[load.role] = max(serial_s, load.mean_s["transfer"]) * load.jobs_per_request / load.places
     role = max(intervals_s, key=intervals_s.__getitem__)

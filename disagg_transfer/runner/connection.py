@@ -4,6 +4,7 @@ There is no background thread, which would compete with the model for the GIL. W
 waiting for a message reads for all.
 """
 
+import asyncio
 import contextlib
 import itertools
 import logging
@@ -66,6 +67,7 @@ class Connection:
         self._answers: dict[int, tuple[local.Answer, Leased | None] | None] = {}  # None while awaited
         self._batches: deque[tuple[local.Batch, list[list[Leased]]]] = deque()
         self._batches_taken = 0
+        self._taker = 0  # the thread that took last
         self.open_jobs: dict[int, bool] = {}  # whether each has been cancelled
         self.flows: dict[int, Flow] = {}  # of the open jobs that read or write one
         self._watches: dict[Callable[[], object], Callable[[], object]] = {}  # what to call, and when
@@ -103,6 +105,7 @@ class Connection:
         """The next batch with its jobs' inputs, or None if there will be none."""
         if not self._begun:
             self._begin()
+        self._taker = threading.get_ident()
         # A loop may well drop a cancelled job without ending it, and must not lose its place for that.
         while self.noticed_cancels:
             job = self.noticed_cancels.pop()
@@ -192,6 +195,10 @@ class Connection:
         return self.flows.get(job) or self.flows.setdefault(
             job, Flow(self.settings.credit_bytes, deque([b""]), False, 1, 1)
         )
+
+    def waiting_holds_all(self) -> bool:
+        """Whether the other open jobs must wait for as long as this thread does."""
+        return threading.get_ident() == self._taker or asyncio._get_running_loop() is not None
 
     def is_unwanted(self, job: int) -> bool:
         return self.over or self.open_jobs.get(job, True)

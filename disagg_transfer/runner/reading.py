@@ -28,7 +28,7 @@ class Reader:
         self._tell_after_bytes = min(_UNTOLD_BYTES, connection.settings.window_bytes // 4)
         self._lock = threading.Lock()
         self._count = self._untold_bytes = self._calls = 0
-        self._asked_at = -1
+        self._last_question: local.Consumed | None = None
         self.ended = False
         self.stalled_s = 0.0
 
@@ -42,9 +42,11 @@ class Reader:
     async def until_ready(self) -> None:
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         if not self._is_ready():
-            self._ask_for_more()
+            began = time.monotonic()
+            self._ask_for_more(holds_runner=False)
             self._connection.watch(self._is_ready, partial(loop.call_soon_threadsafe, woken.set))
             await woken.wait()
+            self.stalled_s += time.monotonic() - began
 
     def take(self, timeout_s: float | None) -> list[Values]:
         with self._lock:
@@ -65,15 +67,17 @@ class Reader:
 
     def _wait(self, timeout_s: float | None) -> None:
         began = time.monotonic()
-        self._ask_for_more()
+        self._ask_for_more(holds_runner=timeout_s != 0 and self._connection.waiting_holds_all())
         if timeout_s != 0:
             self._connection.wait(self._is_ready, None if timeout_s is None else began + timeout_s)
             self.stalled_s += time.monotonic() - began
 
-    def _ask_for_more(self) -> None:
-        if self._asked_at != self._count:
-            self._asked_at, self._untold_bytes = self._count, 0
-            self._connection.outlet.send(local.Consumed(self._job, self._count, waiting=True))
+    def _ask_for_more(self, holds_runner: bool) -> None:
+        question = local.Consumed(self._job, self._count, waiting=True, holds_runner=holds_runner)
+        if question != self._last_question:
+            self._last_question = question
+            self._untold_bytes = 0
+            self._connection.outlet.send(question)
 
     def _agree(self, count: int | None) -> int | None:
         self._calls += 1

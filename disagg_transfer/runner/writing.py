@@ -256,6 +256,7 @@ class Writer:
 
     def _reserve(self, sizes: list[int], **options: Any) -> list[Leased]:
         began = perf_counter()
+        options["holds_runner"] = options.get("timeout_s") != 0 and self._connection.waiting_holds_all()
         try:
             _, slot = self._connection.call(lambda call: local.Reserve(call, sizes, self._job, **options))
         except (PayloadError, Overloaded) as refusal:

@@ -48,6 +48,8 @@ class Submit(Message):
     affinity: Label = ""
     worker: Label = ""
     params_checksum: Natural | None = None
+    caller_job: Natural = 0  # if a handler submits it
+    blocks_caller: bool = False  # its runner does nothing else until the request has ended
 
 
 class Read(Message):

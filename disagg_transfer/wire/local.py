@@ -104,6 +104,7 @@ class Reserve(Message):
     chunk: Literal["", "inline", "slot"] = ""  # it is for the job's stream; an inline one gets no lease
     in_order: bool = False  # it is for the job's only payload, and Staged will tell how far that has got
     portions: list[Portion] | None = None  # as that job's Finish will have them
+    holds_runner: bool = False  # the thread that waits is the one that works on the runner's other jobs
 
 
 class Pieces(Message):
@@ -212,6 +213,7 @@ class Consumed(Message):
     job: Natural
     count: Natural  # of chunks so far
     waiting: bool = False  # it has looked for the next in vain
+    holds_runner: bool = False  # as in Reserve
 
 
 class Open(Message):

@@ -3,6 +3,8 @@
 from dataclasses import asdict
 from typing import Any, Literal
 
+from msgspec import field
+
 from disagg_transfer.config import Config
 from disagg_transfer.config.graph import Graph
 from disagg_transfer.config.values import exact_size, format_size
@@ -131,6 +133,14 @@ class RunnerUsage(Record, omit_defaults=False):
     runner_cpu_cores: float = 0.0  # lately
 
 
+class StreamWaits(Record):
+    """The jobs that have waited a while at one end of a stream, by what they wait for."""
+
+    for_window: list[int] = []
+    for_chunk: list[int] = []
+    for_client: list[int] = []
+
+
 class LoadedVersion(Record):
     """One of a worker's sets of runners."""
 
@@ -157,6 +167,7 @@ class Report(Message):
     may_spill: bool = False  # overflow has room for the first of those
     blocked_jobs: list[int] = []  # that wait for room for their inputs, or a while for a stream's other end
     held_jobs: list[int] = []  # whose handler waits in another job
+    waits: StreamWaits = field(default_factory=StreamWaits)
     concurrency: Natural = 0  # replaces Register's, which cannot know whether a handler is async
     code: Label = ""
     loaded_at: float = 0.0
@@ -419,6 +430,12 @@ class ClientRead(Message):
     total_bytes: Natural
 
 
+class Widen(Message):
+    """This job's stream may get further ahead of its readers."""
+
+    job: Natural
+
+
 class Spill(Message):
     """This job's output must not wait for the pool."""
 
@@ -551,6 +568,6 @@ ToWorker = (
     | (FlushRunners | MissedFlush | Deliver | Landed | Verdict | Settled)
     | (Assign | Spill | Recall | Abort | Grant | Delivered | Keep | Drop)
     | (Source | Expect | Forget)
-    | (StreamEnded | ReaderGone | ClientRead | Confirm)
+    | (StreamEnded | ReaderGone | ClientRead | Confirm | Widen)
     | (Fetch | Fetched)
 )

@@ -55,7 +55,8 @@ def test_load_is_what_happened_between_two_looks():
                     "name": "a",
                     "after": [],
                     "waiting": 0,
-                    "running": 0,
+                    "running": 1,
+                    "working_for_s": [60.0],
                     "jobs_done": jobs,
                     "jobs_per_request": 1,
                     "seconds": seconds,
@@ -71,5 +72,5 @@ def test_load_is_what_happened_between_two_looks():
         }
 
     (found,) = loads_between(status(100, 500.0), status(120, 510.0), elapsed_s=10)
-    assert (found.jobs_per_s, found.busy, found.mean_s["compute"]) == (2, 0.5, 0.5)
+    assert (found.jobs_per_s, found.busy, found.mean_s["compute"]) == (2, 0.75, 0.25)
     assert (found.first_chunk_s, found.stalled_s, found.slow_reader, found.waited_s) == (0.1, 0.25, "b", 0.4)

@@ -31,7 +31,8 @@ class Client(Process):
         super().__init__(world)
         self.seconds_per_byte = seconds_per_byte  # of its link, for results
         self.open = {}  # by token: its Submit and its deadline
-        self.outcomes, self.took_s = {}, {}  # by token
+        self.submits, self.outcomes, self.took_s = {}, {}, {}  # by token
+        self.accepted, self.resent = set(), set()
         self._connect()
 
     def submit(self, timeout_s, name=None, **fields):
@@ -44,14 +45,20 @@ class Client(Process):
             else None
         )
         parcel = Parcel(size, seal, ticket=token) if size > INLINE_BYTES else Parcel(size, seal, data)
-        self.open[token] = wire.Submit(token, name, parcel, watch=True, **fields), self.world.now + timeout_s
+        self.open[token] = (
+            wire.Submit(token, name, parcel, watch=True, paces=True, **fields),
+            self.world.now + timeout_s,
+        )
+        self.submits[token] = self.open[token][0]
         self.took_s[token] = -self.world.now
         self._send(token)
         return token
 
     def cancel_one(self):
         if self.open:
-            self.connection.send(wire.Cancel(1, self.world.random.choice(list(self.open)).decode()))
+            name = self.world.random.choice(list(self.open)).decode()
+            self.world.cancelled.add(name)
+            self.connection.send(wire.Cancel(1, name))
 
     def flush(self):
         self.connection.send(wire.Flush(1))
@@ -65,7 +72,9 @@ class Client(Process):
         self.connection.send(wire.Hello(PROTOCOL_VERSION))
         self._downloads, self._events, self._answered = Downloads(self.connection.send), Counter(), set()
         self._last_runs, self._link_free_at = {}, 0.0
-        for token in self.open:
+        for token, (submit, _) in self.open.items():
+            submit.resubmitted = True
+            self.resent.add(token)
             self._send(token)
 
     def _send(self, token):
@@ -82,11 +91,14 @@ class Client(Process):
                     self._on_outcome(message)
                 case wire.Event():
                     assert message.token not in self._answered, "an event after the outcome"
-                    count, run = msgspec.msgpack.decode(message.value)
+                    count, run, _ = msgspec.msgpack.decode(message.value)
                     stream = message.token, message.role, message.attempt
                     assert count == self._events[stream], "events out of order"
                     self._events[stream] += 1
                     self._last_runs[message.token, message.role] = run
+                    self.connection.send(wire.Read(message.token, len(message.value)))
+                case wire.Accepted():
+                    self.accepted.add(message.token)
                 case Fetch():
                     submit, _ = self.open.get(message.ticket, (None, None))
                     data = content(submit.request_id, (CLIENT, 0), submit.payload.size) if submit else b""

@@ -172,7 +172,7 @@ class Runner(Process):
         routes.made_from[offer.job] = runs
         may_resume = not (offer.has_stream or self.world.graph.readers[self._index])
         assert may_resume or not offer.events, "a job may resume events while its stream starts over"
-        for count, (number, job) in enumerate(map(msgspec.msgpack.decode, offer.events)):
+        for count, (number, job, _) in enumerate(map(msgspec.msgpack.decode, offer.events)):
             assert number == count, "a job may resume events that the client does not have"
             earlier = list(routes.made_from[job])
             earlier[self._index] = offer.job
@@ -187,14 +187,18 @@ class Runner(Process):
         if first and self._rank == 0:
             world.routes.seen["resumed"] += 1
             self.outlet.send(local.Resume(job))
-        checksum = 0
-        for count in range(first, first + 2):
-            yield work_s / 2
+        checksum, is_last = 0, not world.graph.followers[self._index]
+        streamed = is_last and world.routes.long_streams and job % 4 == 0 and self._rank == 0
+        count = 40 if streamed else 2
+        for number in range(first, first + count):
+            yield work_s / count
+            value = encode([number, job, bytes(INLINE_BYTES * streamed)])
+            if streamed and (yield from self._streaming[job].take_credit(len(value))):
+                break
             if offer.part is None:
-                value = encode([count, job])
                 checksum = chained_checksum(checksum, value)
-                emit = local.Emit(job, world.damaged(value, 0.005), False, checksum, not offer.has_stream)
-                self.outlet.send(emit)
+                value = world.damaged(value, 0.01 / count)
+                self.outlet.send(local.Emit(job, value, streamed, checksum, not offer.has_stream))
         if job % 2 and world.graph.readers[self._index]:
             self.outlet.send(local.Watched(job))
         failure = yield from self._streaming[job].run(runs, releases)
@@ -205,10 +209,14 @@ class Runner(Process):
         elif name in world.poisoned or world.fault(0.01):
             self.kill() if world.chance(0.7) else self.outlet.send(local.Fail(job, _ERROR, broken=True))
             yield 1e6
-        elif world.fault(0.005):  # a handler hangs, and a loop goes on without ending the job
+        elif world.fault(0.005) and name not in world.patient:  # it would keep its place until the deadline
+            # A handler hangs, and a loop goes on without ending the job.
             yield 1e6 if self._role.handler else 10.0
         elif fails or world.fault(0.02):
-            self.outlet.send(local.Fail(job, _ERROR, retry=world.stormy and world.chance(0.5)))
+            retry = world.stormy and world.chance(0.5)
+            if not retry:
+                world.raised.add(name)
+            self.outlet.send(local.Fail(job, _ERROR, retry=retry))
         else:
             yield from self._finish(offer, runs, 0.0 if world.mostly_inline else work_s)
         del self._streaming[job]

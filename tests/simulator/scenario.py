@@ -9,7 +9,9 @@ from unittest import mock
 from disagg_transfer.canary import checksums
 from disagg_transfer.config import parse_config
 from disagg_transfer.controller import lookahead, placement
+from disagg_transfer.controller import streams as controller_streams
 from disagg_transfer.daemon.jobs import lifecycle, reservations
+from disagg_transfer.daemon.transfer import streams as daemon_streams
 from disagg_transfer.wire import client as wire
 from tests.simulator import books
 from tests.simulator.client import Client
@@ -19,9 +21,10 @@ from tests.simulator.routes import KEY
 from tests.simulator.world import MOST_ROLES, World
 
 BLOCK_BYTES, SMALL_BYTES = 64 << 10, 100_000  # so that payloads which are cheap to simulate count as large
+CLIENT_WINDOW_BYTES = 8000  # likewise
 STORM_S = 15.0
 LONGEST_TIMEOUT_S = 20.0
-PATIENT = 100  # times that, without faults: no queue is so long, so only a deadlock times out
+PATIENT = 100  # times that, and as many attempts: no queue is so long, so only a deadlock times out
 
 
 def reading(world, writer):
@@ -119,6 +122,7 @@ class Scenario:
         # Timeouts are a fair outcome of a storm, and could hide a deadlock. So some runs have no faults.
         world.stormy = world.has_faults = self._has_faults = seed % 5 > 0
         is_graph, world.serves = world.chance(0.5), seed % 2 == 0
+        world.uneven = world.chance(0.3)
         self.config = config = random_config(world, is_graph)
         world.damages = config.canary.mode == "raise" and world.stormy and world.chance(0.5)
         Controller(world, config)
@@ -130,7 +134,6 @@ class Scenario:
                     config, roles=tuple(own if each is role else each for each in config.roles)
                 )
                 Daemon(world, own_config, own, f"{role.name}-{index}", host=world.random.choice("aab"))
-        world.run(0.5)  # else a large payload could meet only the small replica
         self.clients = [Client(world), Client(world, world.random.choice([0, 5e-6]))]
         self.seen = Counter()
         self._is_operated = self._has_faults and seed % 3 == 0
@@ -161,9 +164,14 @@ class Scenario:
             self._count(daemon)
         for outcome in (outcome for client in self.clients for outcome in client.outcomes.values()):
             self.seen[outcome if outcome == "done" else outcome.kind or outcome.error] += 1
-        assert self._has_faults or set(self.seen).isdisjoint({"timed_out", "transfer", "worker_lost"}), (
-            self.seen
-        )
+        for client in self.clients:
+            for token, outcome in client.outcomes.items():
+                name = client.submits[token].request_id
+                if name in world.patient:
+                    assert self._is_explained(outcome, client, token), (
+                        f"{name} could have been served: {outcome}"
+                    )
+                    self.seen["survived"] += outcome == "done" and self._has_faults
         for totals in world.controller.core.outcomes.totals:
             self.seen.update(start_over=totals.retries["start_over"])
         self.seen.update(affinity_hit=sum(each.homes.hits for each in world.controller.core.placements))
@@ -176,8 +184,27 @@ class Scenario:
         )
         return self.seen + world.routes.seen
 
+    def _is_explained(self, outcome, client, token):
+        """A patient request outlasts every fault, so it fails only for a reason of its own."""
+        world, name = self.world, client.submits[token].request_id
+        match "done" if outcome == "done" else outcome.kind or outcome.error:
+            case "done" | "invalid":  # its last role was skipped, which the runners check
+                return True
+            case "cancelled":
+                return name in world.cancelled
+            case "handler":
+                return name in world.raised
+            case "unreachable":  # its named worker was down when it was new
+                return self._has_faults and token not in client.accepted and token not in client.resent
+            case "overloaded":  # it was never let in, or its own chunks or parts are too much
+                is_too_much = (
+                    "no reader of this request can move" in outcome.message or "parts" in outcome.message
+                )
+                return is_too_much or "inputs of active requests" in outcome.message
+        return False
+
     def _require(self, condition, what):
-        self.world.run((9 if self._has_faults else PATIENT + 1) * LONGEST_TIMEOUT_S, until=condition)
+        self.world.run((PATIENT + 1) * LONGEST_TIMEOUT_S, until=condition)
         assert condition(), f"it is never true that {what}"
 
     def _settle(self):
@@ -228,7 +255,12 @@ class Scenario:
                     priority, key = random.choice([0, 0, 0, -1, 1, 2]), random.choice(["", *"pqr"])
                     worker = daemon.name * (self._has_faults and key == "r")
                     submit = partial(submit, priority=priority, affinity=key, worker=worker)
-                client.do(submit, timeout_s * (1 if self._has_faults else PATIENT))
+                name = f"request-{next(world.ids)}"
+                if not self._has_faults or world.chance(0.3):
+                    world.patient.add(name)
+                    submit = partial(submit, max_attempts=PATIENT)
+                    timeout_s = LONGEST_TIMEOUT_S * PATIENT
+                client.do(submit, timeout_s, name)
 
     def _fault(self):
         world, random = self.world, self.world.random
@@ -246,6 +278,7 @@ class Scenario:
             daemon.terminate,
             daemon.reset_connection,
             client.connection.reset,
+            lambda: client.freeze(for_s * 7),
         ]
         random.choice(faults)()
 
@@ -297,6 +330,8 @@ def simulate(seed):
     try:
         with ExitStack() as scaled:
             scaled.enter_context(mock.patch.object(checksums, "BLOCK_BYTES", BLOCK_BYTES))
+            for module in (controller_streams, daemon_streams):
+                scaled.enter_context(mock.patch.object(module, "CLIENT_WINDOW_BYTES", CLIENT_WINDOW_BYTES))
             for module in (placement, lookahead, reservations, lifecycle):
                 scaled.enter_context(mock.patch.object(module, "SMALL_BYTES", SMALL_BYTES))
             return Scenario(seed).run()

@@ -53,6 +53,14 @@ class Streaming:
                 return failure
         return None
 
+    def take_credit(self, size):
+        """For an event that is streamed to the client. Returns the failure, if the job is over."""
+        self._written_bytes += size + STREAMED_OVERHEAD_BYTES
+        if self._written_bytes <= self._credit_bytes:
+            return None
+        answer = yield lambda call: local.Reserve(call, [size], self._job, chunk="inline", holds_runner=True)
+        return answer.failure
+
     def _read(self, releases):
         """Returns whether there is more, or CUT."""
         routes, name, index, sequence = (

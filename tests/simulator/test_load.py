@@ -339,7 +339,7 @@ def test_a_job_that_reaches_a_worker_whose_runners_have_just_gone_is_no_retry():
     for _ in range(2):
         client.submit(60)
     world.run(1, until=lambda: core.workers.by_name["a-0"].jobs)
-    daemon.core.jobs.lose_runners("they are being replaced", blame=False)
+    daemon.core.jobs.lose_runners(daemon.core.sets.newest, "they are being replaced", blame=False)
     assert outcomes(world, client) == {"done": 2}
     assert sorted(len(each.assignments) for each in core.requests.by_id.values()) == [1, 2]
     assert not core.outcomes.totals[0].retries

@@ -40,7 +40,7 @@ def test_the_promises_hold_through_storms_that_reach_every_path(first):
     assert set(seen) >= {"inline", "controller", "tcp", "same_host", "ahead", "overflows", "fences", "pinned"}
     assert set(seen) >= {"done", "cancelled", "timed_out", "overloaded", "handler", "violations", "returned"}
     assert set(seen) >= {"joins", "parts", "skipped", "early", "invalid"}
-    assert set(seen) >= {"chunks", "streams", "cut", "refused", "resumed", "confirmed"}
+    assert set(seen) >= {"chunks", "streams", "cut", "refused", "resumed", "confirmed", "survived"}
     assert set(seen) >= {"head start", "forgotten", "written after a piece", "failed after a piece"}
     assert set(seen) >= {"batched", "alone", "affinity_hit"}
     assert set(seen) >= {"misfit edit", "loaded beside", "reloaded in place", "undrained when drained"}

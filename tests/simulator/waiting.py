@@ -2,6 +2,8 @@
 
 import math
 
+from disagg_transfer.controller.placement import fits
+
 LONGEST_S = 1.0
 
 
@@ -26,8 +28,8 @@ class Waiting:
             ]:
                 limits = idle.registration
                 for task in tasks:
-                    fits = max(task.input_bytes, task.chunk_bytes) <= limits.largest_input_bytes
-                    if not fits or task.output_bytes > limits.largest_output_bytes or idle in task.avoid:
+                    has_room = max(task.input_bytes, task.chunk_bytes) <= limits.largest_input_bytes
+                    if not has_room or task.output_bytes > limits.largest_output_bytes or idle in task.avoid:
                         continue
                     if task.pinned_to not in ("", idle.name) or task.version != placement.version:
                         continue
@@ -46,6 +48,16 @@ class Waiting:
         return is_behind and all(chunk.parcel for chunk in job.task.used) and not recall_may_be_stuck
 
     def _in_the_way(self, core):
+        for worker in core.workers.by_peer.values():
+            daemon, placement = self._world.daemons[worker.name], core.placements[worker.role.index]
+            is_wanted = worker.in_rotation and any(fits(task, worker) for task in placement.heads)
+            for job in worker.report.waits.for_client if is_wanted and not daemon.disturbed else ():
+                if job in worker.jobs and worker.jobs[job].task:
+                    request = worker.jobs[job].task.request
+                    yield (
+                        ("a job whose client reads nothing, while others wait", job, request.unread_since),
+                        8.0,
+                    )
         for request in core.buffer.awaiting_room:
             client, starves = request.client, request.result.output.maker.report.starved_jobs
             if starves and client.result_bytes and len(client.requests) < len(core.requests):

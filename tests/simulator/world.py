@@ -34,9 +34,12 @@ class World:
         self.stormy = self.has_faults = True  # faults happen now, and at all
         self.damages = False  # among them, wrong bytes
         self.mostly_inline = self.chance(0.2)  # which has jobs sent ahead
+        self.uneven = False  # a few jobs take hundreds of times as long as the others
         self.crowded = False  # every payload is large, and requests come in bursts
         self.poisoned, self.broken = set(), set()  # requests that kill, and workers that fail every job
         self.invalid = set()  # requests that fail everywhere
+        self.cancelled, self.raised = set(), set()  # requests that a client or a handler has ended
+        self.patient = set()  # requests with more time and attempts than any storm uses up
         self.serves = False  # it has batches, async handlers, priorities and affinities
         self.alone = set()  # jobs that must share no batch
         self.ids = itertools.count(1)
@@ -70,6 +73,8 @@ class World:
         return bytes(changed)
 
     def work_s(self, request_id, role):
+        if self.uneven:
+            return self.random.uniform(2, 6) if self.chance(0.05) else self.random.uniform(0, 0.02)
         return self.random.uniform(1, 3) if self.chance(0.02) else self.random.expovariate(10)
 
     def delay_s(self):

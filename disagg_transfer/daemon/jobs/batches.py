@@ -112,11 +112,15 @@ class Batches:
             self.wake_at = take.deadline
         return []
 
-    def held_up_by(self, starved: list[JobRecord], waiting: list[int]) -> list[int]:
-        """A handler waits for an output's room with all its jobs, and a batch for a stream too."""
-        holders = {job.id for job in starved}.union(waiting if self._role.batch else ())
-        is_held = self._role.handler and not holders.isdisjoint(self.open)
-        return [job for job in self.open if is_held and job not in holders]
+    def held_up_by(self, waiting: set[int], starved: set[int]) -> list[int]:
+        """The open jobs whose runner waits in one of those: on a stream, or for an output's room."""
+        holders = set()
+        for job in self.open.values():
+            if job.id in starved and (self._role.handler or job.holds_runner):
+                holders.add(job.id)
+            if job.id in waiting and (self._role.batch or job.holds_runner):
+                holders.add(job.id)
+        return [job for job in self.open if holders and job not in holders]
 
     def _begin_flush(self, flush: _Flush) -> None:
         self.flush = flush

@@ -74,6 +74,7 @@ class Reading:
     def on_consumed(self, link: int, consumed: Consumed) -> None:
         if reader := self.readers.get(consumed.job):
             job = self._open_jobs[consumed.job]
+            job.holds_runner = consumed.holds_runner
             if self._waits_to_be_asked and not reader.places and job.inflow and not job.doomed:
                 self._inflows.start(job.inflow)
             reader.places[self._ranks_by_link[link].number] = consumed

@@ -67,6 +67,7 @@ class Reservations:
         elif job is None or job.doomed:
             self._hand_out({link: reserve.call}, OVER)
         elif reserve.wait:
+            job.holds_runner = reserve.holds_runner
             self._join(job, link, reserve)
         elif self._gives_empties:
             reservation = Reservation(link, reserve.call, job)

@@ -50,6 +50,7 @@ class JobRecord(Entity):
     output_slots: list[list[Slot]] = []  # by chunk, as is the next
     seals: list[Seal] = []
     unsealed: int = 0
+    holds_runner: bool = False  # in its latest wait
     unconfirmed: dict[int, set[int]] = {}  # by Confirm: the ranks that have yet to answer
     inflow: Inflow | None = None  # the stream that it reads
     # While the ranks agree on their Shards, and on the slot for its output or its next chunk:

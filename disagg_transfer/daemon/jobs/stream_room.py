@@ -7,6 +7,7 @@ Streams that lack a reader leave a quarter of each to the others.
 
 import math
 from collections.abc import Iterator
+from typing import Literal
 
 from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.config.graph import CLIENT
@@ -23,7 +24,7 @@ from disagg_transfer.daemon.transfer.streams import INLINE, OVERFLOW, POOL, Feed
 from disagg_transfer.limits import MIB, STREAMED_OVERHEAD_BYTES
 from disagg_transfer.wire.common import Failure
 from disagg_transfer.wire.local import Credit
-from disagg_transfer.wire.worker import Assign, Counters
+from disagg_transfer.wire.worker import Assign, Counters, Widen
 
 _READERLESS_SHARE = 0.75
 _LARGEST_SLAB_BYTES = 32 * MIB
@@ -122,12 +123,21 @@ class StreamRoom:
             if writer.held_since is not None and writer.held_at < self._clock.now - LONG_WAIT_S:
                 writer.held_since = None
 
-    def long_waits(self) -> Iterator[tuple[int, bool]]:
-        """Each writer that has long waited for another role, and whether that is for memory."""
+    def long_waits(self) -> Iterator[tuple[int, Literal["room", "window", "client"]]]:
+        """Each writer that has long waited, and for what."""
         for job, writer in self.writers.items():
-            is_long = writer.held_since is not None and writer.held_since <= self._clock.now - LONG_WAIT_S
-            if is_long and CLIENT not in writer.stream.feeds:
-                yield job, writer.held_for_room
+            if writer.held_since is not None and writer.held_since <= self._clock.now - LONG_WAIT_S:
+                if CLIENT in writer.stream.feeds:
+                    yield job, "client"
+                else:
+                    yield job, "room" if writer.held_for_room else "window"
+
+    def on_widen(self, widen: Widen) -> None:
+        if writer := self.writers.get(widen.job):
+            for follower, feed in writer.stream.feeds.items():
+                behind_bytes = writer.stream.written_bytes - feed.read_bytes
+                if follower != CLIENT:
+                    feed.window_bytes = max(2 * max(feed.window_bytes, behind_bytes), MIB)
 
     def on_spilled(self, spilling: Spilling, opened: Waiter) -> None:
         writer, slab = spilling.writer, opened.result

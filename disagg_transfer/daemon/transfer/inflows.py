@@ -5,6 +5,7 @@ into a quarter of the pool, so that the one that some reader waits for finds roo
 """
 
 from collections.abc import Iterator
+from typing import Literal
 
 from disagg_transfer.basics import Clock, Entity
 from disagg_transfer.canary.seal import chained
@@ -137,14 +138,14 @@ class Inflows:
                         inflow, Ended(inflow.assign.job, "charged", Failure("failed", reason, "transfer"))
                     )
 
-    def long_waits(self) -> Iterator[tuple[int, bool]]:
-        """Each reader that has long waited, and whether that is for room here and not for its writer."""
+    def long_waits(self) -> Iterator[tuple[int, Literal["room", "chunk"]]]:
+        """Each reader that has long waited, and for what."""
         for job, inflow in self.open.items():
             if inflow.waiting_since is not None and inflow.waiting_since <= self._clock.now - LONG_WAIT_S:
                 if self._lacks_room(inflow):
-                    yield job, True
+                    yield job, "room"
                 elif not (inflow.arrivals or inflow.end):
-                    yield job, False
+                    yield job, "chunk"
 
     def _add(self, inflow: Inflow, input: Input) -> Arrival:
         assign = inflow.assign
