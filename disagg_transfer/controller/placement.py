@@ -89,7 +89,9 @@ def _has_room_beside(worker: Worker, version: int) -> bool:
 
 
 def _key(task: Task) -> tuple[int, bool, int, int]:
-    return -task.request.priority, task.doubtful, task.request.number, task.part or 0
+    """Of doubtful tasks the youngest goes first, since it has the best chance."""
+    number = -task.request.number if task.doubtful else task.request.number
+    return -task.request.priority, task.doubtful, number, task.part or 0
 
 
 class Placement:
@@ -138,9 +140,7 @@ class Placement:
     def forget_lost(self, now: float) -> None:
         if len(self._known) > len(self.workers):
             for worker in list(self._known.values()):
-                if worker.gone_at is not None and (
-                    worker.dismissed or now > worker.gone_at + _MAY_RETURN_FOR_S
-                ):
+                if worker.gone_at is not None and now > worker.gone_at + _MAY_RETURN_FOR_S:
                     del self._known[worker.name]
 
     def too_small(self, task: Task) -> list[Worker]:

@@ -15,7 +15,7 @@ from disagg_transfer.controller.tasks import Assignment, Task
 
 _FEWEST_SAMPLES = 3
 _FEWEST_ALIKE = 8
-_ALIKE_WITHIN = 3.0  # their third quartile over the shortest
+_ALIKE_WITHIN = 3.0  # the longest of them over the shortest
 _MARGIN = 1.25
 _IDLE_S = 1.0  # the work that comes after such a pause may be of another kind
 _FORESIGHT = 10  # times as long as a role has been busy: a slow start says little about a far deadline
@@ -38,7 +38,13 @@ class Shedding:
             times, since = _recent_work(placement)
             if not times:
                 continue
-            interval_s, own_s = _quantile(times, 0.5) / placement.places, _quantile(times, 0.75)
+            are_alike = len(times) >= _FEWEST_ALIKE and max(times) <= _ALIKE_WITHIN * min(times)
+            if are_alike:
+                interval_s = _quantile(times, 0.5) / placement.places
+                own_s = _quantile(times, 0.75)
+            else:  # nothing is ended on this estimate, so it may be gloomy: a long job behind a long one
+                interval_s = sum(times) / len(times) / placement.places
+                own_s = 2 * max(times)
             period_s = min(max((own_s + count * interval_s) / 20, _SHORTEST_PERIOD_S), _LONGEST_PERIOD_S)
             need_s = _MARGIN * (own_s + self._after_s(index, since)) + period_s
             if now + count * interval_s + need_s + 2 * _LONGEST_PERIOD_S <= next_deadline:
@@ -46,7 +52,6 @@ class Shedding:
             self.period_s = min(self.period_s, period_s)
             lines = [[entry[-1] for entry in line] for line in (placement.queue, *placement.lanes.values())]
             first = sorted(at_workers + lines[0], key=lambda task: -task.request.priority)
-            are_alike = len(times) >= _FEWEST_ALIKE and own_s <= _ALIKE_WITHIN * min(times)
             for line in (first, *lines[1:]):
                 for task, reason in _too_late(line, now, interval_s, need_s, period_s):
                     request = task.request

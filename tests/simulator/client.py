@@ -33,6 +33,7 @@ class Client(Process):
         self.open = {}  # by token: its Submit and its deadline
         self.submits, self.outcomes, self.took_s = {}, {}, {}  # by token
         self.accepted, self.resent = set(), set()
+        self.replies = []
         self._connect()
 
     def submit(self, timeout_s, name=None, **fields):
@@ -97,6 +98,8 @@ class Client(Process):
                     self._events[stream] += 1
                     self._last_runs[message.token, message.role] = run
                     self.connection.send(wire.Read(message.token, len(message.value)))
+                case wire.Reply():
+                    self.replies.append(message)
                 case wire.Accepted():
                     self.accepted.add(message.token)
                 case Fetch():

@@ -13,6 +13,7 @@ from tests.simulator.world import RUNS, Channel, Process, content, runs_in
 
 FROM_DAEMON = decoder_of(local.ToRunner)
 KEYS = "wxyz"
+STREAMED_EVENTS = 20  # more than the client's window, once that is scaled down
 
 
 class Runner(Process):
@@ -188,8 +189,8 @@ class Runner(Process):
             world.routes.seen["resumed"] += 1
             self.outlet.send(local.Resume(job))
         checksum, is_last = 0, not world.graph.followers[self._index]
-        streamed = is_last and world.routes.long_streams and job % 4 == 0 and self._rank == 0
-        count = 40 if streamed else 2
+        streamed = is_last and name in world.streamers and self._rank == 0
+        count = STREAMED_EVENTS if streamed else 2
         for number in range(first, first + count):
             yield work_s / count
             value = encode([number, job, bytes(INLINE_BYTES * streamed)])

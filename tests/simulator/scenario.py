@@ -1,27 +1,18 @@
 """One seeded run: a random pipeline under a storm of faults, which is then healed and must make progress."""
 
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from unittest import mock
 
-from disagg_transfer.canary import checksums
 from disagg_transfer.config import parse_config
-from disagg_transfer.controller import lookahead, placement
-from disagg_transfer.controller import streams as controller_streams
-from disagg_transfer.daemon.jobs import lifecycle, reservations
-from disagg_transfer.daemon.transfer import streams as daemon_streams
 from disagg_transfer.wire import client as wire
-from tests.simulator import books
+from tests.simulator import books, scaling
 from tests.simulator.client import Client
 from tests.simulator.controller import Controller
 from tests.simulator.daemon import Daemon
 from tests.simulator.routes import KEY
 from tests.simulator.world import MOST_ROLES, World
 
-BLOCK_BYTES, SMALL_BYTES = 64 << 10, 100_000  # so that payloads which are cheap to simulate count as large
-CLIENT_WINDOW_BYTES = 8000  # likewise
 STORM_S = 15.0
 LONGEST_TIMEOUT_S = 20.0
 PATIENT = 100  # times that, and as many attempts: no queue is so long, so only a deadlock times out
@@ -228,8 +219,6 @@ class Scenario:
         for daemon in world.daemons.values():
             known = world.controller.core.workers.by_name.get(daemon.name)
             assert daemon.alive and known and known.report.state == daemon.core.state == "ready", daemon.name
-            if known.objection:  # as `status` tells the operator
-                self._ask(wire.Reload(1))
             assert known.state != "starting", daemon.name
             assert not any(process.disturbed for process in (daemon, world.controller, *self.clients))
             books.check_empty(daemon)
@@ -256,6 +245,8 @@ class Scenario:
                     worker = daemon.name * (self._has_faults and key == "r")
                     submit = partial(submit, priority=priority, affinity=key, worker=worker)
                 name = f"request-{next(world.ids)}"
+                if world.chance(0.1):
+                    world.streamers.add(name)
                 if not self._has_faults or world.chance(0.3):
                     world.patient.add(name)
                     submit = partial(submit, max_attempts=PATIENT)
@@ -315,6 +306,10 @@ class Scenario:
             elif daemon.core.drain.started and not daemon.terminating:
                 world.routes.seen[f"undrained when {daemon.core.state}"] += 1
                 self._ask(wire.Undrain(1, daemon.name))
+        core = world.controller.core
+        is_kept_out = any(worker.objection for worker in core.workers.by_name.values())
+        if is_kept_out and not (world.stormy or core.rollouts.queue):  # as `status` tells the operator
+            self._ask(wire.Reload(1))
         self.clients = [each if each.alive else Client(world) for each in self.clients]
 
     def _count(self, daemon):
@@ -328,12 +323,7 @@ class Scenario:
 
 def simulate(seed):
     try:
-        with ExitStack() as scaled:
-            scaled.enter_context(mock.patch.object(checksums, "BLOCK_BYTES", BLOCK_BYTES))
-            for module in (controller_streams, daemon_streams):
-                scaled.enter_context(mock.patch.object(module, "CLIENT_WINDOW_BYTES", CLIENT_WINDOW_BYTES))
-            for module in (placement, lookahead, reservations, lifecycle):
-                scaled.enter_context(mock.patch.object(module, "SMALL_BYTES", SMALL_BYTES))
+        with scaling.small_blocks(), scaling.small_client_window():
             return Scenario(seed).run()
     except Exception as error:
         error.add_note(f"run it again with: python -m tests.simulator {seed} 1")

@@ -55,9 +55,6 @@ class Streaming:
 
     def take_credit(self, size):
         """For an event that is streamed to the client. Returns the failure, if the job is over."""
-        self._written_bytes += size + STREAMED_OVERHEAD_BYTES
-        if self._written_bytes <= self._credit_bytes:
-            return None
         answer = yield lambda call: local.Reserve(call, [size], self._job, chunk="inline", holds_runner=True)
         return answer.failure
 

@@ -40,6 +40,7 @@ class World:
         self.invalid = set()  # requests that fail everywhere
         self.cancelled, self.raised = set(), set()  # requests that a client or a handler has ended
         self.patient = set()  # requests with more time and attempts than any storm uses up
+        self.streamers = set()  # requests whose last role streams to the client
         self.serves = False  # it has batches, async handlers, priorities and affinities
         self.alone = set()  # jobs that must share no batch
         self.ids = itertools.count(1)

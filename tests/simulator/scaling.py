@@ -1,0 +1,27 @@
+"""Smaller limits, so that what is cheap to simulate counts as large."""
+
+import contextlib
+from unittest import mock
+
+from disagg_transfer.canary import checksums
+from disagg_transfer.controller import lookahead, placement
+from disagg_transfer.controller import streams as controller_streams
+from disagg_transfer.daemon.jobs import lifecycle, reservations
+from disagg_transfer.daemon.transfer import streams as daemon_streams
+
+
+@contextlib.contextmanager
+def small_blocks():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(checksums, "BLOCK_BYTES", 64 << 10))
+        for module in (placement, lookahead, reservations, lifecycle):
+            stack.enter_context(mock.patch.object(module, "SMALL_BYTES", 100_000))
+        yield
+
+
+@contextlib.contextmanager
+def small_client_window():
+    with contextlib.ExitStack() as stack:
+        for module in (controller_streams, daemon_streams):
+            stack.enter_context(mock.patch.object(module, "CLIENT_WINDOW_BYTES", 8000))
+        yield
