@@ -252,6 +252,7 @@ class DaemonCore:
         }
         self._from_rank: dict[type, Callable[[int, Any], None]] = {
             local.Take: lambda link, take: sets.of_link(link).ranks.on_take(link, take),
+            local.Defer: jobs.on_defer,
             local.Staged: early.on_staged,
             local.Finish: jobs.on_finish,
             local.Fail: jobs.on_fail,

@@ -124,6 +124,10 @@ class Connection:
         self._batches_taken += 1
         return taken
 
+    def defer(self, jobs: list[int]) -> None:
+        """Of those that the last `take` returned."""
+        self.outlet.send(local.Defer(self._batches_taken, jobs))
+
     def call(
         self, question: Callable[[int], Message], timeout_s: float | None = None
     ) -> tuple[local.Answer, Leased | None]:
@@ -293,6 +297,8 @@ class Connection:
                 inputs = []
                 for offer in message.jobs:
                     inputs.append(list(map(mappings.leased, offer.inputs)))
+                    if offer.again:
+                        continue
                     self.open_jobs[offer.job] = False
                     if offer.has_stream:
                         self.flows[offer.job] = Flow(self.settings.credit_bytes, deque(), True)

@@ -69,6 +69,7 @@ class Attach(Message):
     rank: Natural
     flushes: bool = False  # it has something to call for a flush
     is_async: bool = False  # its handler is
+    groups_jobs: bool = False  # it answers each Batch of jobs with Defer
     loaded_at: Annotated[float, msgspec.Meta(ge=0, le=1e12)] = 0.0
     runner_set: Natural = 0  # the daemon fills in these two
     code: Label = ""
@@ -90,6 +91,16 @@ class Take(Message):
     number: Natural
     max_jobs: Natural
     timeout_s: Seconds | None = None
+
+
+class Defer(Message):
+    """These jobs of the answer to that Take cannot share the next call. The others begin.
+
+    The runner keeps them, but they wait in the daemon's line again, where they can be overtaken or recalled.
+    """
+
+    take: Natural
+    jobs: list[Natural]
 
 
 class Reserve(Message):
@@ -321,6 +332,7 @@ class JobOffer(Record):
     parts: int = 1
     has_stream: bool = False  # to read
     events: list[bytes] = []
+    again: bool = False  # the runner has deferred it, and has all the rest
 
 
 class Batch(Message):
@@ -412,7 +424,7 @@ class Follow(Message):
 
 
 FromRunner = (
-    (Attach | SourcesRead | LoadFailed | Bye | Take | Flushed | Release)
+    (Attach | SourcesRead | LoadFailed | Bye | Take | Defer | Flushed | Release)
     | (Reserve | Pieces | Staged | Finish | Fail | Emit | CacheReport)
     | (Resume | Watched | Confirmed | Write | Streamed | Consumed | Open | Agree)
     | (Send | Receive | Claimed | Discard | Abandon)

@@ -8,7 +8,7 @@ from disagg_transfer.canary.small_values import chained_checksum
 from disagg_transfer.config.graph import CLIENT
 from disagg_transfer.wire import local
 from disagg_transfer.wire.common import SERVICE_VERSION, Failure, Refused, decoder_of, encode
-from tests.simulator.streaming import INLINE_BYTES, Streaming
+from tests.simulator.streaming import CUT, INLINE_BYTES, Streaming
 from tests.simulator.world import RUNS, Channel, Process, content, runs_in
 
 FROM_DAEMON = decoder_of(local.ToRunner)
@@ -31,6 +31,8 @@ class Runner(Process):
         self.attach = local.Attach(SERVICE_VERSION, rank, self.world.chance(0.8), self._is_async)
         self.attach.runner_set = runner_set
         self.attach.code = code
+        self.attach.groups_jobs = bool(self._role.batch) and not self._is_async and self._index % 2 == 0
+        self._unbegun = {}
         self.outlet.send(self.attach)
 
     def kill(self):
@@ -86,11 +88,13 @@ class Runner(Process):
                     self._uploaded.clear()
                     if message.flush:
                         self.outlet.send(local.Flushed())
-                    for offer in message.jobs:
+                    for offer in (offer for offer in message.jobs if not offer.again):
                         self._streaming[offer.job] = Streaming(self, offer, self._settings, self._rank)
-                    works = [self._work(offer, *self._read_inputs(offer)) for offer in message.jobs]
+                        self._unbegun[offer.job] = offer, *self._read_inputs(offer)
+                    offers = self._first_group(message.jobs) if self.attach.groups_jobs else message.jobs
+                    works = [self._work(*self._unbegun.pop(offer.job)) for offer in offers]
                     if self._role.batch:
-                        self._check_batch(message.jobs)
+                        self._check_batch(offers)
                     if self._role.handler and not self._is_async:
                         self._start(self._in_order(works))
                     else:
@@ -101,6 +105,20 @@ class Runner(Process):
                     self._start(self._calls.pop(message.call), message)
                 case local.Close() | Refused():
                     self._detach()
+
+    def _first_group(self, offers):
+        deferred = [offer.job for offer in offers if offer.job % 3 != offers[0].job % 3]
+        self.world.routes.seen["deferred"] += len(deferred)
+        if offers:
+            self.outlet.send(local.Defer(self._takes, deferred))
+        return [offer for offer in offers if offer.job not in deferred]
+
+    def _drop_cancelled(self):
+        for job in [job for job in self._unbegun if self._streaming[job].cancelled]:
+            self.outlet.send(local.Fail(job, CUT))
+            del self._streaming[job]
+            for release in self._unbegun.pop(job)[-1]:
+                release()
 
     def _check_batch(self, offers):
         alone = self.world.alone.intersection(offer.job for offer in offers)
@@ -116,6 +134,7 @@ class Runner(Process):
             self._uploaded.setdefault(message.id, []).append((message.start, piece))
 
     def _take(self):
+        self._drop_cancelled()
         self._takes += 1
         self.outlet.send(
             local.Take(self._takes, self._role.batch or 32, self.world.random.choice([None, None, 2.0]))

@@ -15,7 +15,7 @@ class Streaming:
     def __init__(self, runner, offer, settings, rank):
         self._runner, self._offer, self._settings, self._rank = runner, offer, settings, rank
         self._world, self._job, self._send = runner.world, offer.job, runner.outlet.send
-        self._chunks, self._ends, self._cancelled = deque(), False, False
+        self._chunks, self._ends, self.cancelled = deque(), False, False
         self._credit_bytes, self._written_bytes, self._count = settings.credit_bytes, 0, 0
         self.waiting = None
 
@@ -29,7 +29,7 @@ class Streaming:
             case local.Credit():
                 self._credit_bytes = message.total_bytes
             case local.Cancelled():
-                self._cancelled = True
+                self.cancelled = True
         waiting, self.waiting = self.waiting, None
         return waiting
 
@@ -68,7 +68,7 @@ class Streaming:
         )
         if not self._chunks:
             self._send(local.Consumed(self._job, sequence, waiting=True))
-        while not (self._chunks or self._cancelled):
+        while not (self._chunks or self.cancelled):
             yield self
         if not self._chunks:
             return CUT

@@ -42,7 +42,7 @@ def test_the_promises_hold_through_storms_that_reach_every_path(first):
     assert set(seen) >= {"joins", "parts", "skipped", "early", "invalid"}
     assert set(seen) >= {"chunks", "streams", "cut", "refused", "resumed", "confirmed", "survived"}
     assert set(seen) >= {"head start", "forgotten", "written after a piece", "failed after a piece"}
-    assert set(seen) >= {"batched", "alone", "affinity_hit"}
+    assert set(seen) >= {"batched", "deferred", "alone", "affinity_hit"}
     assert set(seen) >= {"misfit edit", "loaded beside", "reloaded in place", "undrained when drained"}
     assert first or set(seen) >= {"uploaded", "not_started after a piece"}  # rarer
     assert first != 100 or "missing after a piece" in seen

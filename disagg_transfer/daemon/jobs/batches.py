@@ -42,6 +42,7 @@ class Batches:
         self.open: dict[int, JobRecord] = {}
         self.flush: _Flush | None = None
         self.owes_flush = False  # no job is handed out before it
+        self.must_wake_runners = False  # to let go of a job that they deferred, and that is over
         self.wake_at: float | None = None
 
     def queue_flush(self, call: FlushCall) -> None:
@@ -106,7 +107,8 @@ class Batches:
                     self.wake_at = due_at
                     return []
                 return jobs if not self._inbound.waiting or self._all_checked(jobs, take) else []
-        if take.deadline is not None and take.deadline <= self._clock.now:
+        if self.must_wake_runners or (take.deadline is not None and take.deadline <= self._clock.now):
+            self.must_wake_runners = False
             ranks.answer_take(Batch())
         else:
             self.wake_at = take.deadline

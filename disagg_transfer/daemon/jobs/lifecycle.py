@@ -129,7 +129,7 @@ class Jobs:
 
     def on_stream_cut(self, job: JobRecord, ended: Ended) -> None:
         """The controller hears at once, since a handler may take any time to notice."""
-        if job.state == "open" and not job.doomed:
+        if job.state in ("open", "ready") and not job.doomed:
             self._outbox.tell_controller(ended)
             self._disown(job)
 
@@ -151,7 +151,9 @@ class Jobs:
                     self._inbound.close(arrival)
             job.arrivals = []
             offers.append(
-                local.JobOffer(
+                local.JobOffer(job.id, "", 0, [], job.deadline, again=True)
+                if job.was_deferred
+                else local.JobOffer(
                     job.id,
                     assign.request_id,
                     assign.attempt,
@@ -169,7 +171,30 @@ class Jobs:
             else:
                 job.move("in_row")
                 runners.row.append(job)
+        runners.ungrouped = jobs if runners.ranks.groups_jobs else []
         runners.ranks.answer_take(local.Batch(offers))
+
+    def on_defer(self, link: int, defer: local.Defer) -> None:
+        runners = self._sets.of_link(link)
+        if not runners.ranks.is_latest(defer.take):
+            return
+        jobs = [job for job in runners.ungrouped if job.state == "open"]
+        runners.ungrouped = []
+        deferred = [job for job in jobs if job.id in defer.jobs]
+        for job in jobs:
+            if job not in deferred and job.cancelled_at is None:
+                self._tell_started(job)
+        # The runner ends one that is doomed already, when it hears of that.
+        waiting = [job for job in deferred if not job.doomed]
+        for job in waiting:
+            job.move("ready")
+            job.was_deferred = True
+            del self.open[job.id], runners.batches.open[job.id]
+        runners.batches.line = dict.fromkeys([*waiting, *runners.batches.line])
+        if runners.retiring:
+            self.hand_back_waiting(runners)
+        elif runners.ranks.breaking_up:
+            self._cancel_those_not_handed_out(runners)
 
     def on_abort(self, abort: Abort) -> None:
         if job := self.by_id.get(abort.job):
@@ -361,13 +386,17 @@ class Jobs:
         job.timings.wait_s = self._clock.now - job.ready_at
         job.deadline = max(job.deadline, self._clock.now)  # one that expired in a row gets its grace too
         if job.cancelled_at is None:
-            # A job that runs again may have killed a daemon unheard, and must not do that twice.
-            is_first = job.assign.attempt == 1
-            (self._outbox.notify_controller if is_first else self._outbox.tell_controller)(Started(job.id))
-            if job.inflow:
+            if not job.runners.ranks.groups_jobs:
+                self._tell_started(job)
+            if job.inflow and not job.was_deferred:
                 self._reading.start(job.inflow)
         else:
             job.cancelled_at = self._clock.now
+
+    def _tell_started(self, job: JobRecord) -> None:
+        # A job that runs again may have killed a daemon unheard, and must not do that twice.
+        is_first = job.assign.attempt == 1
+        (self._outbox.notify_controller if is_first else self._outbox.tell_controller)(Started(job.id))
 
     def _disown(self, job: JobRecord) -> None:
         self.stale_count += not job.stale
@@ -435,6 +464,9 @@ class Jobs:
 
     def _close(self, job: JobRecord) -> None:
         del self.open[job.id], job.runners.batches.open[job.id]
+        self._take_from_runners(job)
+
+    def _take_from_runners(self, job: JobRecord) -> None:
         if job.calls or job.pieces or job.waiter:
             self._reservations.deny(job)
         if job.inflow:
@@ -445,6 +477,10 @@ class Jobs:
     def _end(self, job: JobRecord, answer: Done | Ended) -> None:
         if job.state == "ready":
             del job.runners.batches.line[job]
+            if job.was_deferred:
+                job.runners.ranks.tell_all(local.Cancelled(job.id))
+                job.runners.batches.must_wake_runners = True
+                self._take_from_runners(job)
         job.move("over")
         del self.by_id[job.id]
         if job.stale:

@@ -50,6 +50,7 @@ class Ranks:
         self.breaking_up = False  # one has left; the rest follow once their open jobs have ended
         self.ready = False  # all are there, and none has left
         self.admitted = False  # until then they wait in `attach`, so that a reload that fails changes nothing
+        self.groups_jobs = False
         self.code = ""
         self.loaded_at = 0.0
         self._batches = 0
@@ -58,6 +59,9 @@ class Ranks:
     def one_is_far_ahead(self) -> bool:
         slowest = min(rank.takes for rank in self.by_link.values()) if self.ready else 0
         return self._batches >= slowest + MAX_LEAD_BATCHES
+
+    def is_latest(self, take: int) -> bool:
+        return take == self._batches
 
     def have_moved_on(self, since: float) -> bool:
         """Whether each rank's own loop waits in a `take` or has called one since, and so is not hung."""
@@ -74,6 +78,7 @@ class Ranks:
         rank = Rank(attach.rank, pid, attach.flushes, self._runner_set)
         self.by_link[link] = self._all_by_link[link] = rank
         self.concurrency = self._me.concurrency(attach.is_async)
+        self.groups_jobs = attach.groups_jobs
         self.ready = len(self.by_link) == self.count
         if self.ready:
             self.code = attach.code

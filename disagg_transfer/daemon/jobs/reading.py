@@ -72,8 +72,7 @@ class Reading:
             self._answer(job.inflow, reader)
 
     def on_consumed(self, link: int, consumed: Consumed) -> None:
-        if reader := self.readers.get(consumed.job):
-            job = self._open_jobs[consumed.job]
+        if (reader := self.readers.get(consumed.job)) and (job := self._open_jobs.get(consumed.job)):
             job.holds_runner = consumed.holds_runner
             if self._waits_to_be_asked and not reader.places and job.inflow and not job.doomed:
                 self._inflows.start(job.inflow)
@@ -108,8 +107,9 @@ class Reading:
         """Call after every event, so that chunks that came together are sent together."""
         moved, self._inflows.moved = self._inflows.moved, {}
         for inflow in moved:
-            ready = self._inflows.catch_up(inflow)
-            if ready and (job := self._open_jobs.get(inflow.assign.job)):
+            if ready := self._inflows.catch_up(inflow):
+                job = inflow.owner
+                assert isinstance(job, JobRecord)
                 chunks = [arrival.input.payload.data for arrival in ready]
                 job.runners.ranks.tell_all(Readable(job.id, chunks, inflow.is_whole))
             if (reader := self.readers.get(inflow.assign.job)) and reader.opening:

@@ -28,6 +28,7 @@ class RunnerSet(Entity):
     ranks: Ranks
     batches: Batches
     row: deque[JobRecord]  # jobs that the runner has, behind its open one
+    ungrouped: list[JobRecord] = []  # handed out, and the first rank's Defer will say which of them begin
     take_due_at: float = math.inf
     retiring: bool = False  # it gets no more jobs, and is dismissed once it is idle
 

@@ -18,11 +18,12 @@ if TYPE_CHECKING:
 JobState = Literal["arriving", "ready", "in_row", "open", "sealing", "over"]
 
 # A job is ready once its inputs have been checked. In a row, the runner has it, behind its open one.
+# An open job is ready again if its runner defers it.
 MOVES: dict[JobState, set[JobState]] = {
     "arriving": {"ready", "over"},
     "ready": {"open", "in_row", "over"},
     "in_row": {"open", "over"},
-    "open": {"sealing", "over"},
+    "open": {"ready", "sealing", "over"},
     "sealing": {"over"},
     "over": set(),
 }
@@ -50,6 +51,7 @@ class JobRecord(Entity):
     output_slots: list[list[Slot]] = []  # by chunk, as is the next
     seals: list[Seal] = []
     unsealed: int = 0
+    was_deferred: bool = False
     holds_runner: bool = False  # in its latest wait
     unconfirmed: dict[int, set[int]] = {}  # by Confirm: the ranks that have yet to answer
     inflow: Inflow | None = None  # the stream that it reads
