@@ -5,7 +5,7 @@ or a lost payload. If the role has no other worker, this one stays for that unti
 """
 
 from disagg_transfer.basics import Clock
-from disagg_transfer.controller.placement import Placement, has_room, is_allowed, may_join
+from disagg_transfer.controller.placement import Placement, fits, has_room, may_join
 from disagg_transfer.controller.requests import Request, Requests
 from disagg_transfer.controller.routing import readers
 from disagg_transfer.controller.scheduler import Scheduler
@@ -91,7 +91,7 @@ class Drains:
                 and worker.report.attended
                 and has_room(worker)
                 and may_join(task, worker)
-                and is_allowed(task, worker)
+                and fits(task, worker)
             ):
                 self._placements[worker.role.index].remove(task)
                 self._scheduler.assign(task, worker)

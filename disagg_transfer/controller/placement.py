@@ -49,12 +49,12 @@ def lets_small_pass(worker: Worker) -> bool:
     return others + worker.report.stale_jobs < places and may_overfill(worker)
 
 
-def is_allowed(task: Task, worker: Worker) -> bool:
+def _is_allowed(task: Task, worker: Worker) -> bool:
     return task.pinned_to in ("", worker.name) and worker.can_run(task.version)
 
 
 def fits(task: Task, worker: Worker) -> bool:
-    return is_allowed(task, worker) and _is_large_enough(task, worker)
+    return _is_allowed(task, worker) and _is_large_enough(task, worker)
 
 
 def _is_large_enough(task: Task, worker: Worker) -> bool:
@@ -261,7 +261,7 @@ class Placement:
             limits = worker.registration
             has_place = worker.load + worker.expected < limits.concurrency + limits.prefetched
             suits = (
-                not worker.rests and input_bytes <= limits.largest_input_bytes and is_allowed(task, worker)
+                not worker.rests and input_bytes <= limits.largest_input_bytes and _is_allowed(task, worker)
             )
             if has_place and suits and home in (None, worker) and not self.is_wanted_by_lane(worker):
                 return self._pick(worker)
