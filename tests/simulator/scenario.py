@@ -185,6 +185,11 @@ class Scenario:
                 return name in world.cancelled
             case "handler":
                 return name in world.raised
+            case "transfer":  # it named the small replica
+                worker = world.daemons.get(client.submits[token].worker)
+                return (
+                    bool(worker) and worker.role not in self.config.roles and outcome.role == worker.role.name
+                )
             case "unreachable":  # its named worker was down when it was new
                 return self._has_faults and token not in client.accepted and token not in client.resent
             case "overloaded":  # it was never let in, or its own chunks or parts are too much
