@@ -25,9 +25,13 @@ def tracing_if_wanted() -> "Tracing | None":
     is_disabled = os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     if is_disabled or not (exporter_names() or "opentelemetry.sdk.trace" in sys.modules):
         return None
-    try:
-        from disagg_transfer.telemetry.tracing import Tracing
-    except ImportError:  # the variables may be meant for other programs
-        log.warning("OTEL_* is set, but spans need an extra: pip install 'disagg-transfer[otel]'")
-        return None
-    return Tracing()
+    from disagg_transfer.telemetry.faults import tolerated
+
+    with tolerated("start"):
+        try:
+            from disagg_transfer.telemetry.tracing import Tracing
+        except ImportError:  # the variables may be meant for other programs
+            log.warning("OTEL_* is set, but spans need an extra: pip install 'disagg-transfer[otel]'")
+        else:
+            return Tracing()
+    return None

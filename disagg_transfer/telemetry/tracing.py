@@ -9,10 +9,12 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from opentelemetry import context, propagate, trace
+from opentelemetry import context, trace
 
 from disagg_transfer.errors import DisaggError, DuplicateRequest, Overloaded, PayloadError, Unreachable
+from disagg_transfer.telemetry.faults import tolerated
 from disagg_transfer.telemetry.jobs import add_job_spans
+from disagg_transfer.telemetry.propagation import extractor
 from disagg_transfer.telemetry.provider import current_tracer
 from disagg_transfer.wire import client as wire
 
@@ -35,17 +37,20 @@ class Tracing:
 
     @contextlib.contextmanager
     def under(self, headers: Mapping[str, str]) -> Iterator[None]:
-        token = context.attach(propagate.extract(headers))
-        try:
+        with contextlib.ExitStack() as stack:
+            with tolerated("read a caller's headers"):
+                stack.callback(context.detach, context.attach(extractor()(headers)))
             yield
-        finally:
-            context.detach(token)
 
     def begin(self, request_id: str) -> "RequestSpan | None":
         """On the caller's thread, whose current span becomes the parent. None if it is not sampled."""
-        tracer, attributes = current_tracer(), {"disagg.request_id": request_id}
-        span = tracer.start_span("request", kind=trace.SpanKind.CLIENT, attributes=attributes)
-        return RequestSpan(tracer, span, request_id) if span.is_recording() else None
+        with tolerated("begin a span"):
+            tracer = current_tracer()
+            attributes = {"disagg.request_id": request_id}
+            span = tracer.start_span("request", kind=trace.SpanKind.CLIENT, attributes=attributes)
+            if span.is_recording():
+                return RequestSpan(tracer, span, request_id)
+        return None
 
     def finish(self, request: "RequestSpan", outcome: object, ask: Ask, leave: Callable[[], None]) -> None:
         """The caller has its outcome at once, and the jobs' spans follow."""
@@ -65,7 +70,7 @@ class Tracing:
         _block_while(self._own_fetches)
 
     async def _fetch(self, request: "RequestSpan", ask: Ask) -> None:
-        with contextlib.suppress(DisaggError, TimeoutError):
+        with tolerated("record a span"), contextlib.suppress(DisaggError, TimeoutError):
             async with asyncio.timeout(_PATIENCE_S):
                 if not request.welcome or not (found := await ask(wire.Trace, request.request_id)):
                     return
@@ -85,14 +90,16 @@ class RequestSpan:
     def on_sent(self, welcome: wire.Welcome) -> None:
         self.welcome = welcome
         self._sent_ns.append(time.time_ns())
-        self.span.update_name(f"request {welcome.pipeline}")
+        with tolerated("record a span"):
+            self.span.update_name(f"request {welcome.pipeline}")
 
     def end(self, outcome: object) -> None:
-        if isinstance(outcome, DisaggError):
-            self.span.set_attribute("error.type", type(outcome).__name__)
-            self.span.set_status(trace.StatusCode.ERROR, str(outcome).partition("\n")[0])
         self._ended_ns = time.time_ns()
-        self.span.end(self._ended_ns)
+        with tolerated("record a span"):
+            if isinstance(outcome, DisaggError):
+                self.span.set_attribute("error.type", type(outcome).__name__)
+                self.span.set_status(trace.StatusCode.ERROR, str(outcome).partition("\n")[0])
+            self.span.end(self._ended_ns)
         if isinstance(outcome, DuplicateRequest | Overloaded | PayloadError | Unreachable):
             self.welcome = None  # it may have been refused, and then a trace under its id is another's
 
