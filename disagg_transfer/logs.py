@@ -41,7 +41,7 @@ class _Formatter(logging.Formatter):
         if record.exc_info:
             message += "\n" + self.formatException(record.exc_info)
         message = shortened(message)
-        request_id = getattr(record, "request_id", "")
+        request_id = str(getattr(record, "request_id", None) or "")  # a handler's may be any object
         if self._as_json:
             fields = {"time": time, "level": record.levelname, "process": self._process, "message": message}
             return json.dumps(fields | (about(request_id) if request_id else {}))
@@ -57,10 +57,13 @@ def printed_line(process: str, line: str, log_format: str) -> str:
     return _Formatter(process, as_json=True).format(logging.makeLogRecord({"msg": line, "levelname": "INFO"}))
 
 
-def configure_logging(
-    process: str, level: str = "info", log_format: str = "text", stream: TextIO | None = None
-) -> None:
-    handler = logging.StreamHandler(stream or sys.stderr)
+def log_handler(process: str, log_format: str, stream: TextIO) -> logging.Handler:
+    handler = logging.StreamHandler(stream)
     handler.setFormatter(_Formatter(process, log_format == "json"))
+    return handler
+
+
+def configure_logging(process: str, level: str = "info", log_format: str = "text") -> None:
+    handler = log_handler(process, log_format, sys.stderr)
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("disagg_transfer").setLevel(level.upper())

@@ -12,7 +12,6 @@ import traceback
 import msgspec
 
 from disagg_transfer.errors import Unreachable
-from disagg_transfer.logs import configure_logging
 from disagg_transfer.payload import gpu
 from disagg_transfer.process import LAST_WORDS_SIGNAL, end_with_parent
 from disagg_transfer.runner.calls import Calls, explain
@@ -20,8 +19,8 @@ from disagg_transfer.runner.devices import open_gpu
 from disagg_transfer.runner.handler import Handler, find_handler
 from disagg_transfer.runner.locator import tell_own_daemon
 from disagg_transfer.runner.serving import AsyncHandlerRunner, HandlerRunner
+from disagg_transfer.runner.shared_logging import SharedLogging
 from disagg_transfer.runner.sources import Sources
-from disagg_transfer.runner.standard_streams import text_stream
 from disagg_transfer.runner.user_code import UserCode
 from disagg_transfer.wire.common import sendable
 from disagg_transfer.wire.local import LoadFailed, RunnerSpec
@@ -86,8 +85,7 @@ def main() -> None:
     end_with_parent(spec.daemon_pid, signal.SIGKILL)
     name, user_code = f"{os.environ['DISAGG_NAME']}/rank{os.environ['RANK']}", UserCode()
     os.set_inheritable(spec.log_descriptor, False)
-    configure_logging(name, spec.log_level, spec.log_format, text_stream(spec.log_descriptor))
-    logging.getLogger().setLevel(spec.log_level.upper())  # for the handler's own loggers
+    shared_logging = SharedLogging(name, spec.log_level, spec.log_format, spec.log_descriptor)
     faulthandler.register(LAST_WORDS_SIGNAL, os.dup(2), chain=True)  # it needs no GIL
     sources = Sources(spec.folder, spec.handler, spec.sources, spec.sources_read_at)
     sources.take_over_imports()
@@ -101,6 +99,7 @@ def main() -> None:
         raise SystemExit(1) from None
     finally:
         slow_load.cancel()
+    shared_logging.protect_own_loggers()
     sources.fix_version()
     serve(handler, user_code, spec.concurrency)
 
