@@ -1,25 +1,35 @@
 """Imports and builds a role's handler, and finds the mistakes that would fail every request."""
 
-import asyncio
 import functools
 import importlib
 import inspect
+import logging
 import os
 import sys
-from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable
 from importlib.machinery import PathFinder
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
+
+from disagg_transfer.runner.event_loop import HandlerLoop, let_asyncio_find_paused_loops
+
+log = logging.getLogger("disagg_transfer.runner")
+
+_MODE_DECORATORS = ("decorate_context", "decorate_autocast")  # the functions that torch wraps another in
+_IDLE_DECORATOR = (
+    "a torch decorator such as @torch.inference_mode() does nothing on an `async def`, since it ends before "
+    "the body begins: use `with torch.inference_mode():` or the like inside {}"
+)
 
 
 class Handler:
     def __init__(self, found: Any, options: dict[str, Any], batch: int | None) -> None:
         self.batch = batch
-        self.is_async = _is(found, inspect.iscoroutinefunction) or _is(found, inspect.isasyncgenfunction)
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self.is_async = _is_async(_body(found))
+        _check_decorators(found)
+        self._loop: HandlerLoop | None = None
         if inspect.isclass(found):
-            found = self.wait(_build(found, options)) if self.is_async else found(**options)
+            found = self._call(functools.partial(found, **options))
         elif options:
             raise TypeError("the role has `options`, which need a handler that is a class")
         if not callable(found):
@@ -37,10 +47,7 @@ class Handler:
             raise TypeError("with `batch`, a handler cannot yield; call `job.stream` on each job")
 
     def call_hook(self, hook: Callable[[], Any]) -> None:
-        """An async handler's run on its loop, between its tasks' steps."""
-        if self.is_async:
-            self.wait(_call(hook))
-        elif inspect.iscoroutine(result := hook()):
+        if inspect.isawaitable(result := self._call(hook)):
             self.wait(result)
 
     def close(self) -> None:
@@ -49,28 +56,25 @@ class Handler:
                 self.call_hook(self._close)
         finally:
             if self._loop:
-                self.wait(_end_other_tasks())
                 self._loop.close()
 
-    def wait(self, work: Coroutine[Any, Any, Any]) -> Any:
+    def wait(self, work: Awaitable[Any]) -> Any:
         """Runs it on the handler's one event loop."""
-        loop = self._loop = self._loop or asyncio.new_event_loop()
-        if loop.is_running():
-            return asyncio.run_coroutine_threadsafe(work, loop).result()
-        if asyncio._get_running_loop():  # as in a notebook or an async test
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(self.wait, work).result()
-        task = loop.create_task(work)
-        while not task.done():
-            try:
-                loop.run_until_complete(task)
-            except SystemExit:  # a task's exit stops the loop, and still reaches whoever awaits that task
-                continue
-        return task.result()
+        return self._own_loop().run(work)
+
+    def _call(self, function: Callable[[], Any]) -> Any:
+        """An async handler's methods run on its loop's thread, between its tasks' steps."""
+        return self._own_loop().call(function) if self.is_async else function()
+
+    def _own_loop(self) -> HandlerLoop:
+        if self._loop is None:
+            self._loop = HandlerLoop()
+        return self._loop
 
 
 def find_handler(name: str, folder: str) -> Any:
     sys.path[:] = [folder, *(each for each in sys.path if each != folder)]
+    let_asyncio_find_paused_loops()
     module, _, path = name.partition(":")
     top = module.partition(".")[0]
     if top in hidden_files(folder):
@@ -106,11 +110,16 @@ def hidden_files(folder: str) -> list[str]:
 
 
 def _body(found: Any) -> Any:
-    """The function that a call reaches, through a class and torch's modules and decorators."""
+    """The function that a call reaches, through torch's decorators."""
+    return _undecorated(_entry(found))
+
+
+def _entry(found: Any) -> Any:
+    """The function that a call reaches first, through a class and torch's modules."""
     if not (inspect.isroutine(found) or isinstance(found, functools.partial)):
         is_module = found.__class__.__call__ is getattr(sys.modules.get("torch.nn"), "Module", type).__call__
         found = getattr(found, "forward" if is_module and not inspect.isclass(found) else "__call__", found)
-    return _undecorated(found)
+    return found
 
 
 def _undecorated(function: Any) -> Any:
@@ -128,6 +137,33 @@ def _is(found: Any, kind: Callable[[Any], bool]) -> bool:
     return kind(_body(found))
 
 
+def _is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _check_decorators(found: Any) -> None:
+    """The other functions of its classes and its module get only a warning, as no job may call them."""
+    if _has_idle_decorator(entry := _entry(found)):
+        raise TypeError(_IDLE_DECORATOR.format(getattr(entry, "__qualname__", "the handler")))
+    classes = (found if inspect.isclass(found) else type(getattr(found, "__self__", found))).__mro__
+    module = sys.modules.get(getattr(found, "__module__", ""))
+    for owner in (*classes, module):
+        for member in list(getattr(owner, "__dict__", {}).values()):
+            if type(member) is FunctionType and _has_idle_decorator(member):
+                log.warning("%s", _IDLE_DECORATOR.format(member.__qualname__))
+
+
+def _has_idle_decorator(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    outermost = inspect.unwrap(function, stop=_is_mode_decorator)
+    return _is_mode_decorator(outermost) and _is_async(_undecorated(outermost))
+
+
+def _is_mode_decorator(function: Any) -> bool:
+    return hasattr(function, "__code__") and function.__code__.co_name in _MODE_DECORATORS
+
+
 def _mismatch(function: Any, *arguments: Any) -> str | None:
     try:
         signature = inspect.signature(_body(function), follow_wrapped=False)
@@ -143,19 +179,3 @@ def _mismatch(function: Any, *arguments: Any) -> str | None:
 def _require_one_argument(function: Any, what: str, argument: str) -> None:
     if parameters := _mismatch(function, None):
         raise TypeError(f"{what} must take one argument, {argument}, and it takes {parameters}")
-
-
-async def _build(kind: type, options: dict[str, Any]) -> Any:
-    return kind(**options)
-
-
-async def _call(hook: Callable[[], Any]) -> None:
-    if inspect.isawaitable(result := hook()):
-        await result
-
-
-async def _end_other_tasks() -> None:
-    tasks = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

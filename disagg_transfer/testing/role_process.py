@@ -15,6 +15,7 @@ from typing import Any
 
 from disagg_transfer.config import RoleConfig
 from disagg_transfer.payload import registry
+from disagg_transfer.runner.torch_modes import Modes, OwnModes, current_modes
 from disagg_transfer.testing.settings import Generators, TorchSettings
 
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -28,6 +29,7 @@ class RoleProcess:
         self._variables: dict[str, str | None] = dict(role.env)  # where they differ from the caller's
         self._working_folder = os.getcwd()
         self._torch = TorchSettings() if folder else TorchSettings.current()
+        self._modes = OwnModes(Modes() if folder else current_modes())
         self._generators = Generators.fresh()
         python_path = role.env.get("PYTHONPATH", "").split(os.pathsep)
         self._python_path = [os.path.abspath(each) for each in python_path if each]
@@ -35,7 +37,8 @@ class RoleProcess:
         self._package = (role.handler or "").partition(":")[0].partition(".")[0]
         self._modules: dict[str, ModuleType] | None = None  # its copies, if it does not share the caller's
         self._types: dict[str, Any] = {}  # what those copies have registered
-        if folder and (role.env or self._torch != TorchSettings.current()):
+        has_callers_torch = self._torch == TorchSettings.current() and self._modes.modes == current_modes()
+        if folder and (role.env or not has_callers_torch):
             self._modules = {}
 
     @contextmanager
@@ -53,11 +56,12 @@ class RoleProcess:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._own_settings(), nullcontext() if self._modules is None else self._own_modules():
+        modules = nullcontext() if self._modules is None else self._own_modules()
+        with self._modes, self._own_settings(), modules:
             yield
 
     def _settings(self) -> object:
-        return self._variables, self._working_folder, self._torch
+        return self._variables, self._working_folder, self._torch, self._modes.modes
 
     @contextmanager
     def _own_settings(self) -> Iterator[None]:

@@ -14,8 +14,6 @@ class TorchSettings:
     """The defaults are those of a new process."""
 
     dtype: str = "float32"
-    device: str = "cpu"
-    grad: bool = True
     matmul_precision: str = "highest"
     deterministic: bool = False
 
@@ -25,23 +23,17 @@ class TorchSettings:
             return cls()
         return cls(
             dtype=str(torch.get_default_dtype()).removeprefix("torch."),
-            device=str(torch.get_default_device()),
-            grad=torch.is_grad_enabled(),
             matmul_precision=_matmul_precision(torch),
             deterministic=torch.are_deterministic_algorithms_enabled(),
         )
 
     def apply(self) -> None:
-        """Sets only what differs, since some setters import much of torch, or slow each call down."""
+        """Sets only what differs, since some setters import much of torch."""
         if not (torch := sys.modules.get("torch")):
             return
         current = self.current()
         if self.dtype != current.dtype:
             torch.set_default_dtype(getattr(torch, self.dtype))
-        if self.device != current.device:
-            torch.set_default_device(None if self.device == "cpu" else self.device)
-        if self.grad != current.grad:
-            torch.set_grad_enabled(self.grad)
         if self.matmul_precision != current.matmul_precision:
             torch.set_float32_matmul_precision(self.matmul_precision)
         if self.deterministic != current.deterministic:
