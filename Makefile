@@ -30,7 +30,7 @@ test-deployment: development
 	$(BIN)/pytest -m deployment
 
 test-installs: development
-	$(BIN)/pytest --verbose tests/cli/fresh_installs.py
+	$(BIN)/pytest --verbose tests/cli/fresh_installs.py tests/engine/cuda_builds.py
 
 test-vllm: $(VLLM_VENV)/.built
 	$(VLLM_VENV)/bin/pytest tests/vllm

@@ -1,57 +1,73 @@
-"""Mooncake's builds: which one is installed, and the libraries that it needs."""
+"""Checks the build of Mooncake that an import would load, and the libraries that it needs.
+
+Any build but our own dependency may be another program's, such as vLLM's, so no fix removes it.
+"""
 
 import contextlib
 import ctypes
-import re
 import sys
-from importlib import metadata
 from pathlib import Path
 
 from disagg_transfer.engine.finding import Finding
+from disagg_transfer.engine.installed import NAME, Build, installed_builds
 
-# The fence rests on how this version behaves, so another must first pass tests/engine.
-VERSION = "0.3.13.post1"
+# The fence rests on how these versions behave, so another must first pass tests/engine.
+HOST_VERSION = "0.3.13.post1"  # the host build has no later one
+CUDA_VERSION = "0.3.14"
+_VERSIONS = (HOST_VERSION, CUDA_VERSION)
 
-_NAME = "mooncake-transfer-engine"
-_HOST_BUILD = f"{_NAME}-non-cuda"
+_HOST_BUILD = f"{NAME}-non-cuda"
 # The CUDA runtime that each build links, and the package that has it.
 _RUNTIMES = {
-    _NAME: ("libcudart.so.12", "nvidia-cuda-runtime-cu12"),
-    f"{_NAME}-cuda13": ("libcudart.so.13", "nvidia-cuda-runtime"),
+    NAME: ("libcudart.so.12", "nvidia-cuda-runtime-cu12"),
+    f"{NAME}-cuda13": ("libcudart.so.13", "nvidia-cuda-runtime"),
 }
 _DRIVER = "libcuda.so.1"
 _GIVE_A_GPU = "give this process a GPU and NVIDIA's driver"
+_MOVE_THE_DAEMON = "run the daemon from an environment of its own, and make this one the role's `python`"
 _DEBIAN_PACKAGES = {"libibverbs.so.1": "libibverbs1", "libnuma.so.1": "libnuma1", "libcurl.so.4": "libcurl4"}
+_APT_GET = f"apt-get install {' '.join(_DEBIAN_PACKAGES.values())} ibverbs-providers"
 
 
 def check_build(*, cuda: bool) -> Finding:
-    builds = _installed()
-    suitable = all(name in _RUNTIMES or not cuda for name in builds) and set(builds.values()) == {VERSION}
-    wanted = _cuda_build() if cuda else _HOST_BUILD
-    uninstall = f"pip uninstall -y {' '.join(builds)} && " if builds else ""
-    runtime = f" {_RUNTIMES[wanted][1]}" if cuda else ""
+    builds = installed_builds()
     return Finding(
         "Mooncake build",
-        ok=len(builds) == 1 and suitable,
-        need=f"exactly one, of version {VERSION}"
-        + (", built with CUDA, for a pool in GPU memory" if cuda else ", as builds overwrite each other"),
-        found=", ".join(f"{name} {version}" for name, version in builds.items()) or "none",
-        fix=f"{uninstall}pip install {wanted}=={VERSION}{runtime}",
+        ok=any(build.is_in_use and _suits(build, cuda) for build in builds),
+        need=f"version {' or '.join(_VERSIONS)}, on which the fence was proved"
+        + (", built with CUDA, for a pool in GPU memory" if cuda else ""),
+        found=", ".join(map(str, builds)) or "none",
+        fix=_build_fix(builds, cuda),
     )
+
+
+def check_other_builds() -> list[Finding]:
+    """Whether installing our dependency has displaced another build. We run all the same."""
+    builds = installed_builds()
+    displaced = [build for build in builds if build.name != _HOST_BUILD and not build.is_in_use]
+    if not displaced or not any(build.name == _HOST_BUILD and build.is_in_use for build in builds):
+        return []
+    finding = Finding(
+        "other Mooncake builds",
+        ok=False,
+        need="each in working order, for the programs that use it",
+        found=f"{_HOST_BUILD} has taken the place of {displaced[0].name} {displaced[0].version}",
+        fix=_restoring(displaced[0]),
+    )
+    return [finding]
 
 
 def check_libraries(*, cuda: bool) -> Finding:
     """Also loads them, which is how Mooncake comes to find a CUDA runtime that pip installed."""
-    fixes = dict.fromkeys(
-        _DEBIAN_PACKAGES, f"apt-get install {' '.join(_DEBIAN_PACKAGES.values())} ibverbs-providers"
-    )
+    fixes = dict.fromkeys(_DEBIAN_PACKAGES, _APT_GET)
     if cuda:
         fixes[_DRIVER] = _GIVE_A_GPU
-    for build in _installed().keys() & _RUNTIMES.keys():
-        runtime, package = _RUNTIMES[build]
-        fixes[runtime] = f"pip install {package}"
-        swap = f"pip uninstall -y {build} && pip install {_HOST_BUILD}=={VERSION}"
-        fixes.setdefault(_DRIVER, f"{_GIVE_A_GPU}, or else {swap}")
+    for build in installed_builds():
+        if build.is_in_use and build.name in _RUNTIMES:
+            runtime, package = _RUNTIMES[build.name]
+            fixes["libmlx5.so.1"] = _APT_GET
+            fixes[runtime] = f"pip install {package}"
+            fixes.setdefault(_DRIVER, f"{_GIVE_A_GPU}, or else {_MOVE_THE_DAEMON}")
     missing = [library for library in fixes if not _loads(library)]
     return Finding(
         "system libraries",
@@ -62,9 +78,34 @@ def check_libraries(*, cuda: bool) -> Finding:
     )
 
 
+def _suits(build: Build, cuda: bool) -> bool:
+    return build.version in _VERSIONS and (build.name in _RUNTIMES or not cuda)
+
+
+def _build_fix(builds: list[Build], cuda: bool) -> str:
+    others = [build for build in builds if build.name != _HOST_BUILD]
+    if others and _suits(others[0], cuda):
+        return _restoring(others[0])
+    if others:
+        name = _cuda_build() if cuda and others[0].name not in _RUNTIMES else others[0].name
+        return f"{_MOVE_THE_DAEMON}; or, if no program needs that build, pip install {name}=={CUDA_VERSION}"
+    uninstall = f"pip uninstall -y {_HOST_BUILD} && " if builds else ""
+    if cuda:
+        name = _cuda_build()
+        return f"{uninstall}pip install {name}=={CUDA_VERSION} {_RUNTIMES[name][1]}"
+    return f"{uninstall}pip install {_HOST_BUILD}=={HOST_VERSION}"
+
+
+def _restoring(build: Build) -> str:
+    """Where it can, it leaves our dependency on record, or pip would install that over the build again."""
+    if build.is_hidden:
+        return f"pip uninstall -y {_HOST_BUILD}"
+    return f"pip install --force-reinstall --no-deps {build.name}=={build.version}"
+
+
 def _cuda_build() -> str:
     """The one whose runtime is here already, as torch brings one."""
-    return next((build for build in reversed(_RUNTIMES) if _loads(_RUNTIMES[build][0])), _NAME)
+    return next((build for build in reversed(_RUNTIMES) if _loads(_RUNTIMES[build][0])), NAME)
 
 
 def _loads(library: str) -> bool:
@@ -74,11 +115,3 @@ def _loads(library: str) -> bool:
             ctypes.CDLL(path)
             return True
     return False
-
-
-def _installed() -> dict[str, str]:
-    found = metadata.distributions()
-    # Reading every distribution's metadata is slow beside torch, so look at the folders' names first.
-    builds = (each for each in found if "mooncake" in str(getattr(each, "_path", "mooncake")).lower())
-    versions = {re.sub(r"[_.]", "-", each.name.lower()): each.version for each in builds}
-    return {name: versions[name] for name in sorted(versions) if name.startswith(_NAME)}

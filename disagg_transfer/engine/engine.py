@@ -11,7 +11,13 @@ from disagg_transfer import libc
 from disagg_transfer.engine import native
 from disagg_transfer.engine.environment import TCP_LANES
 from disagg_transfer.engine.finding import require
-from disagg_transfer.engine.host import Transport, TransportSetting, check_host, choose_transport
+from disagg_transfer.engine.host import (
+    Transport,
+    TransportSetting,
+    check_needs,
+    check_rdma_ports,
+    choose_transport,
+)
 from disagg_transfer.engine.peer import Peer, Peers
 from disagg_transfer.engine.push import Push, PushError, Range
 from disagg_transfer.engine.rdma_ports import nearest, nics
@@ -29,7 +35,7 @@ _CLOSE_ABORT_S = 5.0
 
 
 class Engine:
-    """It has no port, and has not loaded Mooncake, until `listen`.
+    """It has no port, and has neither checked nor loaded Mooncake, until `listen`.
 
     Every other method blocks, releases the GIL meanwhile, and may be called from any thread.
     Mooncake reads `data_ports` and the address family once, so a process's first engine sets them for all.
@@ -46,14 +52,16 @@ class Engine:
         pools: Place = _ANYWHERE,
     ) -> None:
         self.transport: Transport = choose_transport(transport, rdma_device)
-        require(check_host(transport=self.transport, rdma_device=rdma_device, locked_bytes=0, cuda=cuda))
+        if self.transport == "rdma":
+            require([check_rdma_ports(rdma_device)])
+        self._rdma_device = rdma_device
+        self._cuda = cuda
         self._address = native.ListenAddress.of(host, data_ports or native.DEFAULT_PORTS)
         ports = nics(rdma_device) if self.transport == "rdma" else []
         near = nearest(ports, pools)
         self._ends = [native.End("", port.device, port.gbits, port in near) for port in ports] or [
             native.End()
         ]
-        self._needs_every_nic = bool(rdma_device)
         self._mooncakes: list[native.Mooncake] = []
         self._watchdog = Watchdog()
         self._admitted: Collection[str] = ()
@@ -159,13 +167,20 @@ class Engine:
 
     def _start_mooncakes(self) -> list[native.Mooncake]:
         """One for each NIC. A single one would pick its paths blindly, and resend on others after a fault."""
+        needs = check_needs(
+            transport=self.transport,
+            rdma_device=self._rdma_device,
+            locked_bytes=self._registry.window_bytes(),
+            cuda=self._cuda,
+        )
+        require(needs)
         started, errors = [], []
         for end in self._ends:
             try:
                 started.append(native.start(self._address, self.transport, end))
             except ConfigError as error:
                 errors.append(error)
-        if errors and (self._needs_every_nic or not started):
+        if errors and (self._rdma_device or not started):
             for mooncake in started:
                 mooncake.stop()
             raise errors[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from disagg_transfer.addresses import look_up
-from disagg_transfer.engine.builds import check_build, check_libraries
+from disagg_transfer.engine.builds import check_build, check_libraries, check_other_builds
 from disagg_transfer.engine.finding import Finding, refusal
 from disagg_transfer.engine.rdma_ports import nics, rdma_ports
 from disagg_transfer.topology import names_in
@@ -17,6 +17,7 @@ TransportSetting = Literal["auto", "tcp", "rdma"]
 
 # Each takes writes off the paths that the fence closes, or puts several NICs under one Mooncake.
 _REFUSED_VARIABLES = (
+    "MC_FORCE_SHM",
     "MC_INTRANODE_NVLINK",
     "MC_INTRA_NVLINK",
     "MC_FORCE_MNNVL",
@@ -31,7 +32,15 @@ _QUEUE_ALLOWANCE_BYTES = 4 << 20
 def check_host(
     *, transport: TransportSetting, rdma_device: str | None, locked_bytes: int, cuda: bool
 ) -> list[Finding]:
-    """`locked_bytes` is the most host memory that is open as windows at one time."""
+    """Everything that `doctor` reports of Mooncake."""
+    needs = check_needs(transport=transport, rdma_device=rdma_device, locked_bytes=locked_bytes, cuda=cuda)
+    return needs + check_other_builds()
+
+
+def check_needs(
+    *, transport: TransportSetting, rdma_device: str | None, locked_bytes: int, cuda: bool
+) -> list[Finding]:
+    """What starting Mooncake takes. `locked_bytes` is the most that is open as windows at one time."""
     findings = [check_libraries(cuda=cuda), check_build(cuda=cuda), check_variables()]
     if choose_transport(transport, rdma_device) == "rdma":
         findings += [check_rdma_ports(rdma_device), check_memlock(locked_bytes, len(nics(rdma_device)))]

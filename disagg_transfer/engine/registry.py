@@ -37,6 +37,10 @@ class Registry:
                     self._register(address, size)
                 self._published = True
 
+    def window_bytes(self) -> int:
+        with self._lock:
+            return sum(self._windows.values())
+
     def open_window(self, fd: int, size: int, populate: bool = True) -> int:
         if not 0 < size <= (file_size := os.fstat(fd).st_size):
             raise ValueError(f"a window of {size} bytes does not fit a file of {file_size}")

@@ -5,7 +5,6 @@ fraction of the size of PyPI's.
 """
 
 import contextlib
-import shutil
 import subprocess
 import tomllib
 
@@ -13,7 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from tests.cli.installing import output_of, repository_of_package
+from tests.cli.installing import conda_prefix, output_of, repository_of_package
 from tests.support.cluster import ROOT
 
 pytestmark = pytest.mark.timeout(3600)
@@ -28,6 +27,7 @@ TESTS_ON_FLOORS = [
     "tests/cli/test_files.py",
     "tests/cli/test_mistakes.py",
     "tests/cli/test_talking.py",
+    "tests/handlers/test_torch_modes.py",
     "tests/monitoring/test_metrics.py",
     "tests/security/test_decoders.py",
     "tests/security/test_keys.py",
@@ -38,20 +38,15 @@ def floors():
     requirements = PYPROJECT["build-system"]["requires"] + PYPROJECT["project"]["dependencies"]
     found = {}
     for requirement in map(Requirement, requirements):
-        (found[requirement.name],) = (each.version for each in requirement.specifier if each.operator == ">=")
+        lowest = (each.version for each in requirement.specifier if each.operator in (">=", "=="))
+        (found[requirement.name],) = lowest
     return found
 
 
 @contextlib.contextmanager
 def conda_python(folder, *packages):
-    assert shutil.which("micromamba"), "micromamba must be on the PATH"
-    prefix = folder / "environment"
-    create = ["micromamba", "create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-    try:
-        output_of(*create, "--prefix", prefix, "pip", *packages, cwd=folder)
+    with conda_prefix(folder, "pip", *packages) as prefix:
         yield prefix / "bin/python"
-    finally:
-        shutil.rmtree(prefix, ignore_errors=True)  # it takes gigabytes, and pytest would keep it
 
 
 def pip(python, *arguments):

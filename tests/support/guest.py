@@ -21,7 +21,7 @@ from tests.support.prerequisites import SEARCH_PATH, find_tool, unavailable
 # Where the guest finds the folder that it shares with the host.
 SHARE = Path("/run/share")
 _DEVICES = Path("/sys/class/infiniband")
-_PASSED_ON = ("HOME", "XDG_CACHE_HOME", "CI", "LANG", "PYTHONPATH")
+_PASSED_ON = ("HOME", "XDG_CACHE_HOME", "CI", "LANG", "PYTHONPATH", "LD_LIBRARY_PATH")
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,6 @@ from disagg_transfer.daemon.io.unix import UnixLink, UnixListener
 from disagg_transfer.daemon.memory.layout import Layout, commits_lazily
 from disagg_transfer.daemon.outbox import NOTICE_WAITS_S
 from disagg_transfer.engine import Engine, check_host
-from disagg_transfer.engine.finding import require
 from disagg_transfer.errors import ConfigError, DisaggError, ProtocolError
 from disagg_transfer.limits import BACKLOG_BYTES
 from disagg_transfer.service import Service
@@ -129,12 +128,6 @@ class DaemonServer:
         )
         stack.callback(self._listener.close)
         transport, cuda = config.transfer.transport, role.pool_device == "cuda"
-        locked_bytes = 0 if cuda else layout.send_bytes + layout.receive_bytes
-        require(
-            check_host(
-                transport=transport, rdma_device=options.rdma_device, locked_bytes=locked_bytes, cuda=cuda
-            )
-        )
         pools = place_of_pools(role, options, transport)
         if cuda and options.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = options.gpus[0]  # the pools' GPU; runners get their own
@@ -160,6 +153,15 @@ class DaemonServer:
         }
         # If every hop needs it, a fault should show at once.
         session = executor.start_engine_now() if cuda or not config.transfer.same_host else ""
+        findings = check_host(
+            transport=transport,
+            rdma_device=options.rdma_device,
+            locked_bytes=0 if cuda else layout.send_bytes + layout.receive_bytes,
+            cuda=cuda,
+        )
+        for finding in findings:
+            if not finding.ok:
+                log.warning("a check failed, which matters only to what loads Mooncake: %s", finding)
         self._network = Network(
             join_address(host, options.control_port),
             config.controller.address,
