@@ -198,7 +198,10 @@ def _set_stacks(torch: Any, stacks: _Stacks) -> None:
         core._push_on_torch_function_stack(mode)
     for mode in stacks.dispatch_modes:
         core._push_on_torch_dispatch_stack(mode)
-    torch._GLOBAL_DEVICE_CONTEXT.device_context = stacks.default_device
+    if stacks.default_device is None:
+        vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)  # torch 2.4 would trip over None
+    else:
+        torch._GLOBAL_DEVICE_CONTEXT.device_context = stacks.default_device
     mirrors = dict(stacks.mirrors)
     for module, variables in _MIRRORS.items():
         for name, initial in variables.items():

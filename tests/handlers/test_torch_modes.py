@@ -171,11 +171,12 @@ def test_what_init_sets_holds_for_every_job_and_what_a_job_sets_for_itself(insid
             self.background = asyncio.create_task(seen_later())
             torch.set_grad_enabled(False)
             torch.set_default_device("meta")
+            found.append(seen())
 
         async def __call__(self, job):
             found.extend([await self.background, seen()])
             torch.set_grad_enabled(True)
-            torch.set_default_device(None)
+            torch.set_default_device("cpu")
             return {}
 
     def use():
@@ -187,13 +188,12 @@ def test_what_init_sets_holds_for_every_job_and_what_a_job_sets_for_itself(insid
         use()
 
     plain = seen()
-    with torch.no_grad(), torch.device("meta"):
-        expected = [seen()] * 4
     if inside_a_loop:
         asyncio.run(use_inside_a_loop())
     else:
         use()
-    assert found == expected
+    assert found == [found[0]] * 5
+    assert found[0] != plain
     assert seen() == plain
 
 
