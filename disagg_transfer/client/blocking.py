@@ -88,6 +88,7 @@ class Client:
         submission = Submission(
             self._caller, inputs, params, timeout, request_id, max_attempts, priority, affinity, worker, False
         )
+        submission.note_blocking_wait()
         loop_thread.wait(self._client._start(submission))
         return submission.result()
 
@@ -150,7 +151,7 @@ class Client:
     def reload(
         self, role: str | None = None, *, in_place: bool = False, timeout: float | None = LOAD_TIMEOUT_S
     ) -> list[str]:
-        """Replaces runners a worker at a time, and returns their names. `timeout` is for each load."""
+        """Switches to new code if all loads, and returns the workers' names. `timeout` is for each load."""
         return loop_thread.wait(self._client.reload(role, in_place=in_place, timeout=timeout))
 
     def scale(self, role: str, replicas: int, *, timeout: float | None = LOAD_TIMEOUT_S) -> list[str]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import os
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from disagg_transfer.canary.checksums import checksums_of, inline_checksum, is_s
 from disagg_transfer.canary.seal import check_whole, signed
 from disagg_transfer.canary.small_values import checksum_for_client, mismatch, params_checksum
 from disagg_transfer.client.events import Events
+from disagg_transfer.current_job import current_job
 from disagg_transfer.errors import DisaggError, PayloadError, RequestCancelled
 from disagg_transfer.limits import BACKLOG_BYTES, INLINE_BYTES
 from disagg_transfer.payload.format import Buffer
@@ -71,6 +73,8 @@ class Submission:
         self._params = pack_value(params, "params") if params else b""
         self.data = Packer(inputs).to_bytes(self._stamp)
         self.caller, self.watch = caller, watch
+        self._job = current_job.get()
+        self._blocks_job = False
         self.parcel: Parcel | None = None  # set when it is first sent, as is the next
         self.pipeline: str | None = None
         self.unheard_s = 0.0
@@ -87,6 +91,10 @@ class Submission:
         self._result_waiters, self._read_at = 0, 0.0
         self._waiters: list[asyncio.Future[None]] = []
         self.span = caller.tracing.begin(self.request_id) if caller.tracing else None
+
+    def note_blocking_wait(self) -> None:
+        """This thread does nothing else until the request has ended."""
+        self._blocks_job = self._job is not None and self._job.thread == threading.get_ident()
 
     def message(self, welcome: wire.Welcome) -> wire.Submit:
         """Call for each time that it is sent."""
@@ -112,6 +120,8 @@ class Submission:
             self._affinity,
             self._worker,
             params_checksum(self.token, self._params) if self._params else None,
+            self._job.id if self._job else 0,
+            self._blocks_job,
         )
 
     def check(self, result: wire.Result, data: Buffer, welcome: wire.Welcome) -> Violation | None:

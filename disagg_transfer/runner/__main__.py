@@ -18,7 +18,7 @@ from disagg_transfer.runner.calls import Calls, explain
 from disagg_transfer.runner.devices import open_gpu
 from disagg_transfer.runner.handler import Handler, find_handler
 from disagg_transfer.runner.locator import tell_own_daemon
-from disagg_transfer.runner.serving import AsyncHandlerRunner, HandlerRunner
+from disagg_transfer.runner.serving import AsyncHandlerRunner, GroupingRunner, HandlerRunner
 from disagg_transfer.runner.shared_logging import SharedLogging
 from disagg_transfer.runner.sources import Sources
 from disagg_transfer.runner.user_code import UserCode
@@ -60,7 +60,11 @@ def serve(handler: Handler, user_code: UserCode, concurrency: int) -> None:
         with user_code:
             handler.call_hook(handler.flush or (lambda: None))
 
-    kind = AsyncHandlerRunner if handler.is_async else HandlerRunner
+    kind = HandlerRunner
+    if handler.is_async:
+        kind = AsyncHandlerRunner
+    elif handler.batch_key:
+        kind = GroupingRunner
     with kind.attach(on_flush=flush if handler.flush else None) as runner:
         if concurrency > (handler.batch or 1) and not handler.is_async and runner.rank == 0:
             log.warning(

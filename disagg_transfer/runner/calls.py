@@ -8,10 +8,12 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from functools import partial
+from threading import get_ident
 from time import perf_counter
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
+from disagg_transfer.current_job import CurrentJob, current_job
 from disagg_transfer.errors import InvalidRequest, Overloaded, RequestCancelled
 from disagg_transfer.logs import about
 from disagg_transfer.payload import gpu
@@ -34,7 +36,28 @@ class Calls:
 
     def groups(self, taken: list[Job]) -> Iterator[list[Job]]:
         """The jobs for each call. A job that is cancelled before its call leaves."""
-        size, key_of = self.handler.batch or 1, self.handler.batch_key
+        for group in self._by_key(taken):
+            if wanted := _begin(group):
+                yield wanted
+
+    def call_each(self, taken: list[Job]) -> None:
+        for jobs in self.groups(taken):
+            self.call(jobs)
+            jobs[0]._connection.outlet.flush()
+
+    def call_first(self, taken: list[Job]) -> list[Job]:
+        """Calls the handler with the first group. Returns the other jobs, which go back into the line."""
+        connection = taken[0]._connection
+        first, *others = self._by_key(taken) or [[]]
+        deferred = [job for group in others for job in group if not job._ended]
+        connection.defer([job._id for job in deferred])
+        if jobs := _begin(first):
+            self.call(jobs)
+        return deferred
+
+    def _by_key(self, taken: list[Job]) -> list[list[Job]]:
+        size = self.handler.batch or 1
+        key_of = self.handler.batch_key
         by_key: list[tuple[Any, list[Job]]] = []  # keys need only be comparable
         for job in taken:
             try:
@@ -47,45 +70,30 @@ class Calls:
             if not group:
                 by_key.append((key, group))
             group.append(job)
-        for _, group in by_key:
-            group[0]._connection.catch_up()
-            for job in group:
-                job._began = perf_counter()
-                if job.ranks == 1 and not job._ended and job._is_unwanted():
-                    job.finish()
-            if group := [job for job in group if not job._ended]:
-                yield group
+        return [group for _, group in by_key]
 
-    def call_each(self, taken: list[Job]) -> None:
-        for jobs in self.groups(taken):
-            error = self.call(jobs)
-            jobs[0]._connection.outlet.flush()
-            if error and jobs[0].ranks > 1:  # the others may still be in that call's collectives
-                for job in taken:
-                    if not job._ended:
-                        job._fail(error, in_batch=True)
-
-    def call(self, jobs: list[Job]) -> BaseException | None:
-        """Returns what the handler raised. The caller must flush, or take again."""
+    def call(self, jobs: list[Job]) -> None:
+        """The caller must flush, or take again."""
         handler = self.handler
+        current_job.set(CurrentJob(jobs[0]._id, get_ident()))
         given = JobList(jobs) if handler.batch else jobs[0]
         try:
             with self._user_code:
                 output = handler.function(given)
                 if type(output) is CoroutineType:  # a decorator hid that it is async
                     handler.wait(self._finish_once_awaited(jobs, given, output))
-                    return None
+                    return
                 if type(output) is GeneratorType and not handler.batch:
                     output = _stream_from(output, jobs[0])
         except BaseException as error:
             self._blame(jobs, error)
-            return error
+            return
         self._finish_in_order(jobs, given, output)
-        return None
 
     async def call_async(self, jobs: list[Job]) -> None:
         handler, task = self.handler, asyncio.current_task()
         assert task
+        current_job.set(CurrentJob(jobs[0]._id, get_ident()))
         if jobs[0].ranks == 1:
             _cancel_with(jobs, task)
         given = JobList(jobs) if handler.batch else jobs[0]
@@ -193,6 +201,17 @@ class Calls:
     async def _on_thread(self, function: Callable[..., None], *arguments: Any) -> None:
         gpu.wait_for_caller()  # that thread has another current stream
         await asyncio.wrap_future(self._threads.submit(function, *arguments))
+
+
+def _begin(group: list[Job]) -> list[Job]:
+    """Returns those that are still wanted."""
+    for job in group[:1]:
+        job._connection.catch_up()
+    for job in group:
+        job._began = perf_counter()
+        if job.ranks == 1 and not job._ended and job._is_unwanted():
+            job.finish()
+    return [job for job in group if not job._ended]
 
 
 def _outputs_by_job(jobs: list[Job], given: Job | JobList, output: Any) -> list[tuple[Job, Any]]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from disagg_transfer.arguments import checked_count, checked_id, checked_timeout
 from disagg_transfer.config import values
+from disagg_transfer.current_job import CurrentJob, current_job
 from disagg_transfer.errors import ConfigError, Unreachable
 from disagg_transfer.limits import INLINE_BYTES
 from disagg_transfer.payload.packer import Packer
@@ -34,13 +35,15 @@ log = logging.getLogger(__name__)
 class Runner:
     """Made by `attach`. One thread at a time may `take`; all else may be called from any."""
 
-    _handled = _is_async = False
+    _handled = _is_async = _groups_jobs = False
 
     def __init__(
         self, daemon: DaemonLocator, rank: int, timeout_s: float | None, on_flush: Callable[[], object] | None
     ) -> None:
         self._daemon, self._attach_timeout_s, self._on_flush = daemon, timeout_s, on_flush
-        self._attach = local.Attach(SERVICE_VERSION, rank, on_flush is not None, self._is_async)
+        self._attach = local.Attach(
+            SERVICE_VERSION, rank, on_flush is not None, self._is_async, self._groups_jobs
+        )
         self._attach.loaded_at = time.time()
         folder = os.environ.get("DISAGG_SOURCE_DIR")
         if folder and daemon.name == os.environ.get("DISAGG_NAME"):  # that daemon started this process
@@ -108,6 +111,8 @@ class Runner:
                 self._flush(connection)
             # An empty batch may answer an earlier take, which was interrupted.
             elif taken[0].jobs or self.ranks > 1 or _time_left_s(deadline) == 0:
+                if taken[0].jobs:
+                    current_job.set(CurrentJob(taken[0].jobs[-1].job, threading.get_ident()))
                 offers = zip(taken[0].jobs, taken[1], strict=True)
                 return [Job(connection, offer, inputs) for offer, inputs in offers]
         return []

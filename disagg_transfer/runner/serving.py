@@ -50,6 +50,36 @@ class HandlerRunner(Runner):
                 calls.call([job])
 
 
+class GroupingRunner(HandlerRunner):
+    """For a handler with a `batch_key`. It takes after each call, so the daemon chooses the next."""
+
+    _groups_jobs = True
+
+    def serve(self, calls: Calls, places: int) -> None:
+        deferred: dict[int, Job] = {}
+        while not self.closed:
+            self._serve_one_call(calls, deferred)
+            self._connection.catch_up()
+            for id in list(filter(self._connection.is_unwanted, deferred)):
+                deferred.pop(id).finish()
+
+    def _serve_one_call(self, calls: Calls, deferred: dict[int, Job]) -> None:
+        connection = self._connection
+        taken = connection.take(calls.handler.batch or 1, None)
+        if taken is None:
+            self._on_connection_over(connection)
+            return
+        if taken[0].flush:
+            self._flush(connection)
+        jobs = [
+            deferred.pop(offer.job) if offer.again else Job(connection, offer, inputs)
+            for offer, inputs in zip(taken[0].jobs, taken[1], strict=True)
+        ]
+        del taken  # it holds the inputs' slots
+        if jobs:
+            deferred.update((job._id, job) for job in calls.call_first(jobs))
+
+
 class AsyncHandlerRunner(HandlerRunner):
     """A thread waits in `take`, which the daemon answers while the worker has a free place."""
 

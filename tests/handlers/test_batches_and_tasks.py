@@ -60,6 +60,31 @@ def test_equal_keys_share_a_batch_on_every_rank_and_a_returned_error_fails_one(r
         requests["c"].result()
 
 
+@pytest.mark.parametrize("role", ["batched", "batched_ranks"])
+def test_jobs_with_other_keys_wait_their_turn_and_can_be_overtaken_or_cancelled(real, tmp_path, role):
+    gate = tmp_path / "second gate"
+    wishes = {f"{role} {key}": {"key": key, "gate": str(gate)} for key in "pqr"}
+    running, waiting, unwanted = gathered(real, tmp_path, role, wishes, 200_000).values()
+    real.wait_for_request(running.request_id, f"{role}_running")
+    assert real.client.status(waiting.request_id)["state"] == f"{role}_waiting"
+    arrivals = real.worker(f"{role}-0")["arrivals"]
+    urgent = real.client.submit({"x": np.zeros(1)}, params={"role": role, "key": "s"}, priority=100)
+    wait_until(lambda: real.worker(f"{role}-0")["arrivals"] > arrivals)
+    unwanted.cancel()
+    gate.touch()
+    assert (waiting.result(PATIENCE_S)["x"] == 1).all()
+    urgent.result(PATIENCE_S)
+
+    def ended_at(request):
+        (age_s,) = (each["age_s"] for each in listed if each["request_id"] == request.request_id)
+        history = real.client.status(request.request_id)["history"]
+        return next(step["at_s"] for step in history if step["state"] == f"{role}_done") - age_s
+
+    listed = real.client.requests()
+    assert ended_at(urgent) < ended_at(waiting)
+    real.wait_until_empty()
+
+
 @pytest.mark.parametrize(("role", "size"), [("batched", 1), ("batched", 200_000), ("batched_ranks", 200_000)])
 def test_after_a_raise_each_job_is_tried_alone_with_fresh_inputs_and_for_free(real, tmp_path, role, size):
     requests = gathered(real, tmp_path, role, {"e": {}, "f": {"do": "raise"}, "g": {}}, size)
@@ -74,7 +99,7 @@ def test_a_job_that_is_cancelled_behind_another_key_s_batch_leaves_its_own(real,
     requests = gathered(
         real, tmp_path, "batched", {"h": {"key": 1, "until a cancel": True}, "i": {}, "j": {}}
     )
-    real.wait_for_request("i", "batched_running")
+    real.wait_for_request("h", "batched_running")
     requests["i"].cancel()
     requests["h"].cancel()  # which reaches the runner after the other
     assert requests["j"].result()["names"] == ["j"]

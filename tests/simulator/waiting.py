@@ -37,7 +37,13 @@ class Waiting:
                         yield ("a task in the queue, beside an idle worker", task, idle), 0
                     elif self._could_move(job):  # a worker that was picked between two ticks was not idle
                         yield (
-                            ("a job behind another, beside an idle worker", job, idle, idle.picked),
+                            (
+                                "a job behind another, beside an idle worker",
+                                job,
+                                idle,
+                                idle.picked,
+                                idle.free_since,
+                            ),
                             job.arrived_at - job.assigned_at,
                         )
 

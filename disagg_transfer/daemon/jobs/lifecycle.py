@@ -191,10 +191,9 @@ class Jobs:
             job.was_deferred = True
             del self.open[job.id], runners.batches.open[job.id]
         runners.batches.line = dict.fromkeys([*waiting, *runners.batches.line])
-        if runners.retiring:
-            self.hand_back_waiting(runners)
-        elif runners.ranks.breaking_up:
-            self._cancel_those_not_handed_out(runners)
+        for job in waiting:
+            if job.was_recalled or runners.ranks.breaking_up:
+                self.on_recall(Recall(job.id))
 
     def on_abort(self, abort: Abort) -> None:
         if job := self.by_id.get(abort.job):
@@ -205,6 +204,8 @@ class Jobs:
         if job and job.state in (*_NOT_HANDED_OUT, "in_row") and not job.stale:
             self._outbox.tell_controller(Ended(job.id, "returned"))
             self._disown(job)
+        elif job:
+            job.was_recalled = True
 
     def hand_back_waiting(self, runners: RunnerSet) -> None:
         for job in reversed(list(self.by_id.values())):

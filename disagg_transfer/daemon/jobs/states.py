@@ -52,6 +52,7 @@ class JobRecord(Entity):
     seals: list[Seal] = []
     unsealed: int = 0
     was_deferred: bool = False
+    was_recalled: bool = False  # while it was open, so it goes back if it is deferred
     holds_runner: bool = False  # in its latest wait
     unconfirmed: dict[int, set[int]] = {}  # by Confirm: the ranks that have yet to answer
     inflow: Inflow | None = None  # the stream that it reads
