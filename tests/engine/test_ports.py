@@ -67,6 +67,7 @@ def test_a_cut_host_is_unreachable_until_healed(engines: Engines, network: Netwo
     there.cut()
     assert sender.begin_write(receiver, whole).exception(timeout=30)
     there.heal()
+    here.ip("neighbour flush all")  # or the next connection may join the ARP lookup that is about to fail
     sender.write(receiver, whole)
 
 
