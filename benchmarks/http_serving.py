@@ -86,7 +86,7 @@ async def _call_until(port: int, deadline: float, latencies_s: list[float]) -> N
         body, began = json.dumps({"number": number}), time.perf_counter()
         if began > deadline:
             break
-        head = f"POST {PATH} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST {PATH} HTTP/1.1\r\nHost: localhost:{port}\r\nContent-Length: {len(body)}\r\n\r\n"
         writer.write((head + body).encode())
         answer = await _read_answer(reader)
         latencies_s.append(time.perf_counter() - began)

@@ -12,12 +12,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from disagg_transfer.addresses import is_loopback
 from disagg_transfer.config import Config
 from disagg_transfer.errors import ConfigError
-from disagg_transfer.http.errors import HttpError
+from disagg_transfer.http.errors import HttpError, brief
 from disagg_transfer.http.responses import error_response
 
 _PROBES = ("/v2/health/live", "/v2/health/ready")
 _TOKEN = re.compile(rb"[!-~]{16,}")
 _HOW = "run `disagg-transfer keygen --only-token`, and set `token_file` under [http]"
+_PROXY_HEADER = re.compile(
+    r"via|cdn-loop|(.+-)?forwarded(-.+)?|.+-(real|client|connecting)-ip|x-original-.+|x-envoy-.+|x-varnish"
+)
+_HOST = re.compile(r"(.*?)(?::([0-9]{0,5}))?", re.DOTALL)
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,30 +40,57 @@ class Access:
             raise ConfigError(f"{config.path}: HTTP on {host} would let other hosts in; {_HOW}{other_way}")
         return cls(_read_tokens(path) if path else (), is_loopback(host), is_open)
 
-    def refusal(self, path: str, headers: Headers, user: int | None) -> HttpError | None:
+    def refusal(self, scope: Scope) -> HttpError | None:
+        headers = Headers(scope=scope)
         scheme, _, shown = headers.get("Authorization", "").partition(" ")
         token = shown.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if any(hmac.compare_digest(token, known) for known in self.tokens):
             return None
         if "Origin" in headers or headers.get("Sec-Fetch-Site", "none") != "none":
             return HttpError("a web page cannot call this pipeline without a bearer token", 403)
-        if self.is_open or path in _PROBES:
+        if self.is_open or scope["path"] in _PROBES:
             return None
-        if not self.on_loopback or user not in (0, os.geteuid()):
+        if not self.on_loopback or scope["state"]["user"] not in (0, os.geteuid()):
             if self.tokens:
                 return HttpError("send `Authorization: Bearer TOKEN`, with a token of http.token_file", 401)
             return HttpError(f"only the front end's own user may call it; for others, {_HOW}", 403)
         # A page can point its own name at loopback, and its browser then takes this server for the page's.
-        if not is_loopback(re.sub(r":\d*$", "", headers.get("Host", "localhost")).strip("[]").lower()):
+        host, _ = _host_and_port(headers)
+        if not is_loopback(host):
             return HttpError("without a bearer token, Host must be localhost or a loopback address", 403)
+        # The kernel names the proxy's user, which says nothing of the caller behind it.
+        if sign := _sign_of_relay(scope, headers):
+            problem = f"a request through a proxy or tunnel needs a bearer token, and this one {sign}"
+            if self.tokens:
+                return HttpError(f"{problem}; send `Authorization: Bearer TOKEN`", 401)
+            return HttpError(f"{problem}; {_HOW}", 403)
         return None
 
     def guard(self, app: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            refusal = self.refusal(scope["path"], Headers(scope=scope), scope["state"]["user"])
+            refusal = self.refusal(scope)
             await (error_response(refusal) if refusal else app)(scope, receive, send)
 
         return guarded
+
+
+def _sign_of_relay(scope: Scope, headers: Headers) -> str | None:
+    for name in headers:
+        if _PROXY_HEADER.fullmatch(name):
+            return f"has the header {brief(name)}"
+    if scope["http_version"] == "1.0":  # nginx adds no header unless it is told to
+        return "is HTTP/1.0, as nginx sends"
+    _, port = _host_and_port(headers)
+    _, own_port = scope["server"]
+    if port != own_port:
+        return f"was sent to port {port}, by its Host header, and not to {own_port}"
+    return None
+
+
+def _host_and_port(headers: Headers) -> tuple[str, int]:
+    match = _HOST.fullmatch(headers.get("Host", "localhost"))
+    assert match
+    return match[1].strip("[]").lower(), int(match[2] or 80)
 
 
 def _read_tokens(path: Path) -> tuple[bytes, ...]:

@@ -18,7 +18,7 @@ from disagg_transfer.config.http import DATATYPES
 from disagg_transfer.limits import KIB, MIB
 from tests.cli.commands import run
 from tests.http.calling import MODEL, FrontEnd, answer_of, wait_for_log
-from tests.http.nginx import nginx_before
+from tests.http.nginx import BARE, DOCUMENTED, nginx_before
 from tests.security.test_other_users import STRANGER, said
 from tests.support.cluster import COMMAND, PATIENCE_S, ROOT, reserved_port, role, wait_until
 
@@ -33,6 +33,7 @@ outputs.mean = { datatype = "FP32", shape = [1] }
 """
 OWN = """
 [http]
+token_file = "http.token"
 max_held = "32MiB"
 """
 TO_CONSOLE = {"OTEL_TRACES_EXPORTER": "console", "OTEL_BSP_SCHEDULE_DELAY": "20", "OTEL_SERVICE_NAME": "mine"}
@@ -86,6 +87,11 @@ def own(pipeline):
         (file := pipeline.folder / "own.toml").write_text(pipeline.config_file.read_text() + OWN)
         pipeline.spawn("own", [sys.executable, "-m", "tests.http.routes", file])
     return FrontEnd(int(wait_for_log(pipeline, "own", r"serving http://127.0.0.1:(\d+)")[1]))
+
+
+@pytest.fixture
+def bearer(pipeline):
+    return {"Authorization": f"Bearer {(pipeline.folder / 'http.token').read_text().strip()}"}
 
 
 @pytest.fixture
@@ -291,18 +297,31 @@ def test_a_stream_has_each_chunk_and_then_the_result_or_an_error(front):
 
 
 @pytest.mark.parametrize("route", ["generate_stream", "/relay"])
-def test_behind_nginx_a_stream_outlasts_a_silence_that_ends_a_whole_answer(pipeline, own, tmp_path, route):
+def test_behind_nginx_a_stream_outlasts_a_silence_that_ends_a_whole_answer(
+    pipeline, own, bearer, tmp_path, route
+):
     silent = doing("wait_in_silence", until=str(tmp_path / "go"))
     with (
-        nginx_before(own, tmp_path, timeout_s=2) as proxy,
-        proxy.begin(route, {"id": route, **silent}) as stream,
+        nginx_before(own, tmp_path, BARE) as proxy,
+        proxy.begin(route, {"id": route, **silent}, bearer) as stream,
     ):
         pipeline.wait_for_request(route, "last_running")
-        assert proxy.ask("generate", silent).status == 504
+        assert proxy.ask("generate", silent, bearer).status == 504
         (tmp_path / "go").touch()
         answer = answer_of(stream)
     assert answer.status == 200
     assert [event["released"] for event in answer.events] == [True]
+
+
+@pytest.mark.parametrize("location", [BARE, DOCUMENTED], ids=["bare", "documented"])
+def test_behind_an_nginx_of_its_own_user_callers_need_a_token(front, own, bearer, tmp_path, location):
+    with nginx_before(front, tmp_path, location) as proxy:
+        answer = proxy.ask("generate", {})
+        assert (answer.status, "through a proxy" in answer.json["error"]) == (403, True)
+        assert proxy.ask("/v2/health/live").status == 200
+    with nginx_before(own, tmp_path, location) as proxy:
+        assert proxy.ask("generate", {}).status == 401
+        assert proxy.ask("generate", {}, bearer).status == 200
 
 
 def growth_in_bytes(process, action):

@@ -4,7 +4,6 @@ import os
 import tomllib
 
 import pytest
-from starlette.datastructures import Headers
 
 from disagg_transfer.config import parse_config
 from disagg_transfer.errors import ConfigError
@@ -16,8 +15,12 @@ def config(**tables):
     return parse_config({"roles": [{"name": "a"}], **tables})
 
 
-def status(access, path="/v2", user=None, **headers):
-    refusal = access.refusal(path, Headers(headers), user)
+def status(access, path="/v2", user=None, version="1.1", **headers):
+    pairs = [
+        (name.encode(), value.encode()) for name, value in ({"host": "localhost:8000"} | headers).items()
+    ]
+    scope = {"path": path, "headers": pairs, "http_version": version, "server": ("127.0.0.1", 8000)}
+    refusal = access.refusal(scope | {"state": {"user": user}})
     return refusal.status if refusal else 200
 
 
@@ -30,6 +33,27 @@ def test_beyond_loopback_it_does_not_start_without_a_token(security):
 def test_insecure_admits_anyone_but_a_web_page():
     access = Access.of(config(security={"insecure": True}), "0.0.0.0")
     assert (status(access, host="head:8000"), status(access, origin="null")) == (200, 403)
+
+
+PROXY_HEADERS = ["forwarded", "x-forwarded-for", "x-forwarded-proto", "x-real-ip", "via", "cf-connecting-ip"]
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        *({name: "a"} for name in PROXY_HEADERS),
+        {"version": "1.0"},
+        {"host": "localhost:9000"},
+        {"host": "[::1]"},
+    ],
+    ids=str,
+)
+def test_a_relayed_request_is_not_taken_for_its_proxy_s_user(sign):
+    access = Access.of(config(), "127.0.0.1")
+    assert status(access, user=os.geteuid(), host="[::1]:8000") == 200
+    assert status(access, user=os.geteuid(), **sign) == status(access, user=0, **sign) == 403
+    assert status(access, "/v2/health/ready", **sign) == 200
+    assert status(Access.of(config(security={"insecure": True}), "127.0.0.1"), **sign) == 200
 
 
 def test_beyond_loopback_even_its_own_user_needs_keygens_token_except_for_probes(tmp_path):
