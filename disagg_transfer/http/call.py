@@ -8,8 +8,11 @@ from disagg_transfer.arguments import checked_id, checked_priority, checked_time
 from disagg_transfer.client.submission import Caller, Submission
 from disagg_transfer.config import values
 from disagg_transfer.http.errors import HttpError
+from disagg_transfer.payload.large import LargeDict
 
 MODEL_VERSION = "1"
+
+Object = dict[str, Any] | LargeDict
 
 
 @dataclass
@@ -19,14 +22,14 @@ class Call:
     timeout_s: float | None
     priority: int
     affinity: str | None
-    params: dict[str, Any]
-    inputs: dict[str, Any] = field(default_factory=dict)
+    params: Object
+    inputs: Object = field(default_factory=dict)
     # For `infer`: whether each output is wanted as binary data. If none is named, all go as `binary` says.
     outputs: dict[str, bool] = field(default_factory=dict)
     binary: bool = False
 
     @classmethod
-    def of(cls, request_id: Any, parameters: dict[str, Any]) -> "Call":
+    def of(cls, request_id: Any, parameters: Object) -> "Call":
         """Takes the request's own arguments out of `parameters`."""
         timeout, priority, affinity = (
             parameters.pop(key, None) for key in ("timeout", "priority", "affinity")

@@ -4,7 +4,7 @@ import base64
 import json
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from disagg_transfer.http.converter import FEW_VALUES
 from disagg_transfer.http.errors import HttpError
 from disagg_transfer.limits import INLINE_BYTES, KIB, MIB
+from disagg_transfer.payload.large import LargeDict, LongString
 from disagg_transfer.payload.plain_forms import Named, unnamed
 
 STEP_VALUES = 1 << 14  # that one call into C is given
@@ -95,10 +96,13 @@ class Content:
         if isinstance(value, Named):
             value = unnamed(value)
         if isinstance(value, str | bytes):
-            self._write_string(value)
+            starts = range(0, len(value), _STEP_CHARACTERS)
+            self._write_string(value[start : start + _STEP_CHARACTERS] for start in starts)
+        elif isinstance(value, LongString):
+            self._write_string(value.steps())
         elif isinstance(value, int | float | None):
             self.write(_numbers_text(value))
-        elif isinstance(value, dict):
+        elif isinstance(value, dict | LargeDict):
             self._write_object(value)
         elif isinstance(value, list | tuple):
             self._write_list(value)
@@ -107,14 +111,13 @@ class Content:
         else:
             raise _unwritable(f"a {type(value).__name__}")
 
-    def _write_string(self, value: str | bytes) -> None:
+    def _write_string(self, steps: Iterable[str | bytes]) -> None:
         self.write(b'"')
-        for start in range(0, len(value), _STEP_CHARACTERS):
-            part = value[start : start + _STEP_CHARACTERS]
+        for part in steps:
             self.write(_string_text(part) if isinstance(part, str) else base64.b64encode(part))
         self.write(b'"')
 
-    def _write_object(self, value: dict[Any, Any]) -> None:
+    def _write_object(self, value: dict[Any, Any] | LargeDict) -> None:
         if _is_flat(value):  # as most events and answers are
             self.write(_without_line_ends(_encode(value)))
             return
@@ -226,9 +229,9 @@ def _name_of_key(key: Any) -> str:
     raise _unwritable(f"a key that is a {type(key).__name__}")
 
 
-def _is_flat(value: dict[Any, Any]) -> bool:
+def _is_flat(value: dict[Any, Any] | LargeDict) -> bool:
     """Whether the encoder can take it whole: it has only a few integers and short strings."""
-    if len(value) > _FLAT_KEYS:
+    if not isinstance(value, dict) or len(value) > _FLAT_KEYS:
         return False
     for key, item in value.items():
         is_short_text = type(item) is str and len(item) <= KIB

@@ -7,9 +7,9 @@ import codecs
 import json
 import math
 import re
-import traceback
 from collections import Counter
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,13 +17,14 @@ import numpy as np
 from disagg_transfer.config.values import format_size
 from disagg_transfer.http.converter import FEW_VALUES
 from disagg_transfer.http.errors import HttpError, brief
+from disagg_transfer.http.workspace import Workspace
 from disagg_transfer.limits import KIB, MIB, NESTING_DEPTH
+from disagg_transfer.payload.large import LargeDict, text_of
 
 WINDOW_BYTES = 64 * KIB
 
 _MAX_VALUES = 8_000_000
 _MAX_DEPTH = 2 * NESTING_DEPTH  # of containers larger than a window, each of which costs a window's scan
-_FREED_AT_ONCE = 1 << 14
 # About what Python allocates for each of these outside strings, beside the strings' own text.
 _BYTES_OF_MARK = {b",": 32, b"[": 64, b"{": 160, b":": 48, b'"': 48}
 _DEPTH_CHANGES = np.zeros(256, np.int8)
@@ -38,30 +39,16 @@ Text = bytes | bytearray | memoryview
 
 
 class Decoder:
-    """For one request. Leaving its block empties the large lists and dicts that it has made."""
+    """For one request. With `stand_ins`, a value may be a LongString or a LargeDict."""
 
-    def __init__(self, limit_bytes: int) -> None:
-        self.size_bytes = 0  # of the objects, without the text of their strings
+    def __init__(self, workspace: Workspace, limit_bytes: int, stand_ins: bool) -> None:
+        self._workspace = workspace
+        self._stand_ins = stand_ins
+        self._size_bytes = 0  # of the objects, without the text of their strings
         self._limit_bytes = max(limit_bytes, 4 * MIB)  # a low limit must not refuse every ordinary body
         self._value_count = 0
-        self._large: list[list[Any] | dict[str, Any]] = []
         self._text = memoryview(b"")
         self._what = ""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """In steps, since Python would free millions of objects in one."""
-        while error:
-            traceback.clear_frames(error.__traceback__)
-            error = error.__context__
-        for container in reversed(self._large):
-            while container:
-                if isinstance(container, list):
-                    del container[-_FREED_AT_ONCE:]
-                else:
-                    container.popitem()
 
     def decode(self, data: Text, what: str) -> Any:
         self._text = memoryview(data)
@@ -100,31 +87,45 @@ class Decoder:
             raise RecursionError
         opener = self._byte_at(start)
         closer = b"]" if opener == b"[" else b"}"
-        container: list[Any] | dict[str, Any] = [] if opener == b"[" else {}
-        self._large.append(container)
+        container: list[Any] | LargeDict = [] if opener == b"[" else LargeDict()
+        self._workspace.own(container)
         position = self._skip_space(start + 1)
         if self._byte_at(position) == closer:
-            return container, position + 1
+            return self._finished(container), position + 1
         while True:
             items, position = self._items(position, opener, closer, depth)
             self._add(container, items)
             position = self._skip_space(position)
             separator = self._byte_at(position)
             if separator == closer:
-                return container, position + 1
+                return self._finished(container), position + 1
             if separator != b",":
                 raise self._invalid("Expecting ',' delimiter", position)
             position = self._skip_space(position + 1)
 
-    def _string(self, start: int) -> tuple[str, int]:
-        parts = []
+    def _string(self, start: int) -> tuple[Any, int]:
+        end = start
+
+        def texts() -> Iterator[str]:
+            nonlocal end
+            for text, position in self._string_windows(start):
+                end = position
+                yield text
+
+        try:
+            string = text_of(texts()) if self._stand_ins else "".join(texts())
+        except UnicodeEncodeError:
+            raise self._invalid("A string has a lone surrogate, so is not Unicode", end) from None
+        return string, end
+
+    def _string_windows(self, start: int) -> Iterator[tuple[str, int]]:
         position = start + 1
         while True:
             window = bytes(self._text[position : position + WINDOW_BYTES])
             masked = _without_escaped_quotes(window)
             if (length := masked.find(b'"')) >= 0:
-                parts.append(self._parse(b'"%b"' % window[:length], position))
-                return "".join(parts), position + length + 1
+                yield self._parse(b'"%b"' % window[:length], position), position + length + 1
+                return
             if len(window) < WINDOW_BYTES:
                 raise self._invalid("Unterminated string", start)
             length = _whole_characters(masked)
@@ -132,8 +133,8 @@ class Decoder:
             if "\ud800" <= part[-1] <= "\udbff":  # the first of two escapes that make one character
                 part = part[:-1]
                 length -= _LONGEST_ESCAPE
-            parts.append(part)
             position += length
+            yield part, position
 
     def _items(self, start: int, opener: bytes, closer: bytes, depth: int) -> tuple[Any, int]:
         """A container's next items: all that end within a window, or else the one that is larger."""
@@ -148,21 +149,29 @@ class Decoder:
         if not window.startswith(b'"'):
             raise self._invalid("Expecting property name enclosed in double quotes", start)
         key, end = self._string(start)
+        if not isinstance(key, str):
+            raise HttpError(f"{self._what} has a key that is too long: {key}", 413)
         end = self._skip_space(end)
         if self._byte_at(end) != b":":
             raise self._invalid("Expecting ':' delimiter", end)
         value, end = self._value(end + 1, depth)
         return {key: value}, end
 
-    def _add(self, container: list[Any] | dict[str, Any], items: Any) -> None:
-        if isinstance(container, list):
-            container.extend(items)
-        elif repeated := container.keys() & items.keys():
+    def _add(self, container: list[Any] | LargeDict, items: Any) -> None:
+        if isinstance(container, LargeDict) and (repeated := container.shared_keys(items)):
             raise self._repeated(min(repeated))
-        else:
-            container.update(items)
+        container.extend(items)
+
+    def _finished(self, container: list[Any] | LargeDict) -> Any:
+        if isinstance(container, list):
+            return container
+        if not self._stand_ins:
+            while len(container.parts) > 1:
+                container.parts[0].update(container.parts.pop(1))
+        return container.simplest()
 
     def _parse(self, text: bytes, start: int) -> Any:
+        self._workspace.take(len(text))  # for the text of its strings
         if text.startswith(b'"') or b"{" not in text:
             try:
                 return msgspec.json.decode(text)  # it is quicker, but would let a key come twice
@@ -183,15 +192,17 @@ class Decoder:
     def _count(self, structure: bytes) -> None:
         counts = {mark: structure.count(mark) for mark in _BYTES_OF_MARK}
         self._value_count += counts[b","] + 3 * (counts[b"["] + counts[b"{"])
-        self.size_bytes += sum(counts[mark] * size for mark, size in _BYTES_OF_MARK.items())
+        size_bytes = sum(counts[mark] * size for mark, size in _BYTES_OF_MARK.items())
+        self._size_bytes += size_bytes
         if self._value_count > _MAX_VALUES:
             raise HttpError(f"{self._what} has over {_MAX_VALUES:,} values; send tensors as binary data", 413)
-        if self.size_bytes > self._limit_bytes:
+        if self._size_bytes > self._limit_bytes:
             raise HttpError(
                 f"decoded, {self._what} would take more than http.max_held allows "
                 f"({format_size(self._limit_bytes)}); send tensors as binary data",
                 413,
             )
+        self._workspace.take(size_bytes)
 
     def _byte_at(self, position: int) -> bytes:
         return bytes(self._text[position : position + 1])

@@ -12,10 +12,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from disagg_transfer.client.asynchronous import AsyncClient
+from disagg_transfer.client.events import Event
 from disagg_transfer.client.submission import Submission
 from disagg_transfer.config import Config
 from disagg_transfer.http.body import read_body
-from disagg_transfer.http.call import MODEL_VERSION, Call
+from disagg_transfer.http.call import MODEL_VERSION, Call, Object
 from disagg_transfer.http.content import Content
 from disagg_transfer.http.converter import FEW_VALUES, Converter
 from disagg_transfer.http.decoding import Decoder, has_few_values
@@ -23,12 +24,19 @@ from disagg_transfer.http.errors import HttpError, brief, describe
 from disagg_transfer.http.generate import describe_event, describe_result
 from disagg_transfer.http.memory import Memory, Share
 from disagg_transfer.http.responses import Answer, error_response, send_answer, until_hung_up
-from disagg_transfer.http.stream import EventStream, event_of, framed
-from disagg_transfer.payload.format import FOOTER
+from disagg_transfer.http.stream import EventStream, framed
+from disagg_transfer.http.unpacking import unpack
+from disagg_transfer.http.workspace import Workspace
+from disagg_transfer.limits import INLINE_BYTES
+from disagg_transfer.payload.format import FOOTER, Buffer
+from disagg_transfer.payload.values import Values
+from disagg_transfer.wire import client as wire
 
 Parser = Callable[[bytearray, Mapping[str, str], Config, Decoder], Call]
-Renderer = Callable[[dict[str, Any], Call, Config], Answer]
+Renderer = Callable[[Object, Call, Config], Answer]
 T = TypeVar("T")
+
+_COPIES_OF_BODY = 2  # its data as tensors, files or text, and then in the payload
 
 
 def check_model(request: Request, config: Config) -> None:
@@ -42,7 +50,8 @@ def check_model(request: Request, config: Config) -> None:
 class Exchange:
     """An ASGI application. Without `render` it answers with a stream.
 
-    It builds the client's Submission and reads its result itself, since `run` would do both on the loop.
+    It builds the client's Submission and unpacks its events and result itself, since the client would do
+    so on the loop.
     """
 
     client: AsyncClient
@@ -70,7 +79,7 @@ class Exchange:
             if answer:
                 await send_answer(request, send, answer, headers, self.converter)
         finally:
-            share.resize(0)
+            share.close()
 
     async def _answer(
         self, request: Request, send: Send, share: Share, headers: dict[str, str]
@@ -97,53 +106,66 @@ class Exchange:
         check_model(request, self.config)
         body = await read_body(request, self.config.http.max_body_bytes, share)
         with under_callers_trace(self.client, request):
-            pack = partial(self._pack, body, request.headers)
+            pack = partial(self._pack, body, request.headers, share)
             return await self.converter.convert(pack, len(body), has_few_values(body))
 
-    def _pack(self, body: bytearray, headers: Mapping[str, str]) -> tuple[Call, Submission]:
-        with Decoder(self.memory.limit_bytes) as decoder:
+    def _pack(self, body: bytearray, headers: Mapping[str, str], share: Share) -> tuple[Call, Submission]:
+        with Workspace(share) as workspace:
+            workspace.take(_COPIES_OF_BODY * len(body))
+            decoder = Decoder(workspace, self.memory.limit_bytes, stand_ins=True)
             call = self.parse(body, headers, self.config, decoder)
+            if len(body) > INLINE_BYTES:
+                workspace.own(call.inputs)
             return call, call.packed(self.client._caller, watch=self.render is None)
 
     async def _events(
         self, call: Call, submission: Submission, share: Share
     ) -> AsyncGenerator[Content, None]:
+        def render_event(event: wire.Event, values: Object) -> Content:
+            return framed(
+                describe_event(Event(event.role, event.attempt, values["value"]), call, self.config)
+            )
+
+        def render_result(result: Object) -> Content | None:
+            return framed(describe_result(result, call, self.config)) if result else None
+
         submitted = await self.client._start(submission)
         try:
-            async for event in submitted.events():
-                yield await event_of(describe_event(event, call, self.config), self.converter)
-
-            def render(result: dict[str, Any]) -> Content | None:
-                return framed(describe_result(result, call, self.config)) if result else None
-
-            if last := await self._convert_result(submission, share, render):
+            with submission.reading():
+                while event := await submitted._next_event(restarts=False):
+                    yield await self._convert(bytearray(event.value), share, partial(render_event, event))
+            if last := await self._convert_result(submission, share, render_result):
                 yield last
         finally:
             await submitted.cancel()
 
-    async def _convert_result(
-        self, submission: Submission, share: Share, render: Callable[[dict[str, Any]], T]
-    ) -> T:
+    async def _convert_result(self, submission: Submission, share: Share, render: Callable[[Object], T]) -> T:
         """Raises the request's error, if it has failed."""
         payload = submission._outcome
         if payload is None or isinstance(payload, Exception):
             return render(submission.result())
+        submission._outcome = None  # so that only the answer stays
+        return await self._convert(payload, share, render)
+
+    async def _convert(self, payload: Buffer, share: Share, render: Callable[[Any], T]) -> T:
+        """A result, or an event."""
+        if len(payload) <= INLINE_BYTES and _manifest_size(payload) <= FEW_VALUES:
+            return render(dict(Values([payload], limited=True)))
 
         def convert() -> T:
-            try:
-                return render(submission.result())
-            finally:
-                submission._outcome = None  # so that only the answer stays
-                submission._result = None
+            with Workspace(share) as workspace:
+                return render(unpack(payload, workspace))
 
-        manifest_bytes, _ = FOOTER.unpack(payload[-FOOTER.size :])
-        size_bytes = len(payload)
-        del payload
-        share.take(size_bytes)
+        share.take(len(payload))
         try:
-            return await self.converter.convert(convert, size_bytes, manifest_bytes <= FEW_VALUES)
+            return await self.converter.convert(convert, len(payload), is_quick=False)
         finally:
-            share.give_back(size_bytes)
+            share.give_back(len(payload))
+
+
+def _manifest_size(payload: Buffer) -> int:
+    size: int = FOOTER.unpack(payload[-FOOTER.size :])[0]
+    return size
 
 
 def under_callers_trace(client: AsyncClient, request: Request) -> contextlib.AbstractContextManager[Any]:

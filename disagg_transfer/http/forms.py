@@ -6,6 +6,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from disagg_transfer.http.errors import HttpError, brief
 from disagg_transfer.limits import MIB
+from disagg_transfer.payload.large import LongString, decoded_in_steps, text_of
 
 _MAX_PARTS = 1000
 _UNENCODED = (b"7bit", b"8bit", b"binary")
@@ -20,12 +21,12 @@ class Part:
     charset: str = "utf-8"
     data: bytearray = field(default_factory=bytearray)
 
-    def text(self) -> str:
+    def text(self) -> str | LongString:
         what = f"the field {brief(self.name)}"
         if self.charset not in _CODECS:
             raise HttpError(f"{what} has the charset {brief(self.charset)}; send it as UTF-8")
         try:
-            return self.data.decode(_CODECS[self.charset])
+            return text_of(decoded_in_steps(self.data, _CODECS[self.charset]))
         except UnicodeDecodeError:
             raise HttpError(f"{what} is not UTF-8; send it as a file") from None
 

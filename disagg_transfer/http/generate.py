@@ -6,13 +6,14 @@ from typing import Any
 from disagg_transfer.client.events import Event
 from disagg_transfer.config import Config
 from disagg_transfer.config.http import Declared
-from disagg_transfer.http.call import Call, heading
+from disagg_transfer.http.call import Call, Object, heading
 from disagg_transfer.http.content import Content
 from disagg_transfer.http.decoding import Decoder
 from disagg_transfer.http.errors import HttpError, brief
 from disagg_transfer.http.forms import Part, read_form
 from disagg_transfer.http.responses import Answer
 from disagg_transfer.http.tensors import Tensor, check_fit, check_names, flatten, nested
+from disagg_transfer.payload.large import LargeDict, bytes_of, is_text
 
 _STREAM_KEYS = ("pipeline_role", "final", "error")  # a caller tells the kinds of event apart by them
 
@@ -20,12 +21,13 @@ _STREAM_KEYS = ("pipeline_role", "final", "error")  # a caller tells the kinds o
 def parse(body: bytearray, headers: Mapping[str, str], config: Config, decoder: Decoder) -> Call:
     declared, content_type = config.http.inputs, headers.get("Content-Type", "")
     # Any other type is read as JSON, because `curl -d` calls its body a form.
+    inputs: Object
     if content_type.lower().startswith("multipart/form-data"):
         inputs = _fields(read_form(body, content_type), declared, decoder)
-    elif not isinstance(inputs := decoder.decode(body, "the body"), dict):
+    elif not isinstance(inputs := decoder.decode(body, "the body"), dict | LargeDict):
         raise HttpError('the body must be a JSON object, such as {"prompt": "a cat"}')
     request_id = None if "id" in declared else inputs.pop("id", None)
-    if not isinstance(parameters := inputs.pop("parameters", None), dict | None):
+    if not isinstance(parameters := inputs.pop("parameters", None), dict | LargeDict | None):
         raise HttpError("`parameters` must be a JSON object")
     parameters = parameters or {}
     if declared:
@@ -37,12 +39,11 @@ def parse(body: bytearray, headers: Mapping[str, str], config: Config, decoder: 
     return call
 
 
-def _move_parameters(
-    inputs: dict[str, Any], parameters: dict[str, Any], declared: dict[str, Declared]
-) -> None:
+def _move_parameters(inputs: Object, parameters: Object, declared: dict[str, Declared]) -> None:
     """Only lone values, as in Triton. A list or a file is more likely a misspelled input."""
     for name in list(inputs):
-        if name not in declared and isinstance(inputs[name], str | int | float | None):
+        is_lone = is_text(inputs[name]) or isinstance(inputs[name], int | float | None)
+        if name not in declared and is_lone:
             if name in parameters:
                 raise HttpError(f"the parameter {brief(name)} is given twice: in `parameters`, and beside it")
             parameters[name] = inputs.pop(name)
@@ -56,7 +57,7 @@ def _fields(parts: list[Part], declared: dict[str, Declared], decoder: Decoder) 
         if part.name == "parameters" or is_numeric or (part.is_json and not part.is_file):
             value = decoder.decode(part.data, what)
         else:
-            value = bytes(part.data) if part.is_file else part.text()
+            value = bytes_of(part.data) if part.is_file else part.text()
         found.setdefault(part.name, []).append(value)
     return {name: values if len(values) > 1 else values[0] for name, values in found.items()}
 
@@ -76,19 +77,19 @@ def _fitted(name: str, value: Any, declared: Declared) -> Any:
     return nested(items, shape) if declared.datatype == "BYTES" else tensor.to_payload()
 
 
-def render(result: dict[str, Any], call: Call, config: Config) -> Answer:
+def render(result: Object, call: Call, config: Config) -> Answer:
     return Answer(Content.of_json(_beside(_heading(call, config), result)))
 
 
-def describe_event(event: Event, call: Call, config: Config) -> dict[str, Any]:
+def describe_event(event: Event, call: Call, config: Config) -> Object:
     value = event.value
-    if not isinstance(value, dict):
-        is_answer = isinstance(value, str) and event.role == config.roles[-1].name
+    if not isinstance(value, dict | LargeDict):
+        is_answer = is_text(value) and event.role == config.roles[-1].name
         value = {"text_output" if is_answer else "value": value}
     return _beside(_heading(call, config) | {"pipeline_role": event.role}, value, _STREAM_KEYS)
 
 
-def describe_result(result: dict[str, Any], call: Call, config: Config) -> dict[str, Any]:
+def describe_result(result: Object, call: Call, config: Config) -> Object:
     """As a stream's last event."""
     return _beside(_heading(call, config) | {"final": True}, result, _STREAM_KEYS)
 
@@ -98,11 +99,13 @@ def _heading(call: Call, config: Config) -> dict[str, Any]:
     return heading(config.name) | {"id": call.request_id} if call.has_callers_id else heading(config.name)
 
 
-def _beside(own: dict[str, Any], handlers: dict[str, Any], reserved: Collection[str] = ()) -> dict[str, Any]:
+def _beside(own: dict[str, Any], handlers: Object, reserved: Collection[str] = ()) -> Object:
     """A handler's dict goes under `value` if one of its keys would pass for the front end's."""
     for key in (*own, *reserved):
         if key in handlers and not _repeats(handlers[key], own.get(key)):
             return own | {"value": handlers}
+    if isinstance(handlers, LargeDict):
+        return LargeDict({key: own[key] for key in own if key not in handlers}, *handlers.parts)
     return own | handlers
 
 

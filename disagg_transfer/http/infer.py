@@ -8,7 +8,7 @@ import msgspec
 from disagg_transfer.config import Config
 from disagg_transfer.config.http import DATATYPES, Declared
 from disagg_transfer.config.values import LONGEST_DURATION_S
-from disagg_transfer.http.call import Call, heading
+from disagg_transfer.http.call import Call, Object, heading
 from disagg_transfer.http.content import Content
 from disagg_transfer.http.decoding import Decoder
 from disagg_transfer.http.errors import HttpError, brief
@@ -135,7 +135,7 @@ def _read_inputs(entries: list[_Input], binary: memoryview, config: Config) -> d
     return inputs
 
 
-def render(result: dict[str, Any], call: Call, config: Config) -> Answer:
+def render(result: Object, call: Call, config: Config) -> Answer:
     entries = []
     binary_outputs = []
     leaves_some_out = 0 < len(call.outputs) < len(result)

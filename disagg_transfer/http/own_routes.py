@@ -24,6 +24,7 @@ from disagg_transfer.http.exchange import under_callers_trace
 from disagg_transfer.http.memory import Memory, Share
 from disagg_transfer.http.responses import Answer, response, send_answer, until_hung_up
 from disagg_transfer.http.stream import EventStream, event_of
+from disagg_transfer.http.workspace import Workspace
 
 Events = AsyncGenerator[dict[str, Any] | str, None]
 Endpoint = Callable[[Any, AsyncClient], Awaitable[dict[str, Any] | Events] | Events]
@@ -90,7 +91,7 @@ class OwnExchange:
             if answer:
                 await send_answer(request, send, answer, {}, self.converter)
         finally:
-            share.resize(0)
+            share.close()
 
     async def _answer(
         self, request: Request, send: Send, share: Share, client: _RouteClient
@@ -114,16 +115,17 @@ class OwnExchange:
     async def _read(self, request: Request, share: Share) -> Any:
         """The route keeps the objects for as long as it runs, so they count too."""
         body = await read_body(request, self.config.http.max_body_bytes, share)
-        decoder = Decoder(self.memory.limit_bytes)
 
         def decode() -> Any:
             with contextlib.ExitStack() as unless_decoded:
-                document = unless_decoded.enter_context(decoder).decode(body, "the body")
+                workspace = unless_decoded.enter_context(Workspace(share))
+                decoder = Decoder(workspace, self.memory.limit_bytes, stand_ins=False)
+                document = decoder.decode(body, "the body")
                 unless_decoded.pop_all()
             return document
 
         document = await self.converter.convert(decode, len(body), has_few_values(body))
-        share.take(decoder.size_bytes)
+        share.give_back(len(body))
         return document
 
     async def _events(self, documents: Events) -> AsyncGenerator[Content, None]:

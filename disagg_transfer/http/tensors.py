@@ -15,6 +15,7 @@ from disagg_transfer.config.http import NUMERIC_DATATYPES, Declared
 from disagg_transfer.http.content import STEP_VALUES, Content
 from disagg_transfer.http.errors import HttpError, brief
 from disagg_transfer.limits import NESTING_DEPTH, VALUE_COUNT
+from disagg_transfer.payload.large import LongString, bytes_of, slices
 from disagg_transfer.payload.plain_forms import Named, unnamed
 
 _DTYPES: dict[str, torch.dtype] = {key: getattr(torch, name) for key, name in NUMERIC_DATATYPES.items()}
@@ -37,7 +38,7 @@ class Tensor:
 
     datatype: str
     shape: list[int]
-    elements: Any  # a flat torch tensor, or a list of bytes
+    elements: Any  # a flat torch tensor, or a list of bytes and LongStrings
 
     @classmethod
     def from_json(cls, datatype: str, shape: list[int], data: Any) -> "Tensor":
@@ -67,7 +68,7 @@ class Tensor:
         if declared.datatype == "BYTES":
             shape = declared.padded([])
             check_fit("BYTES", shape, declared)
-            return cls("BYTES", shape, [bytes(data)])
+            return cls("BYTES", shape, [bytes_of(data)])
         if declared.shape.count(-1) > 1:
             raise ValueError("has more than one dimension of any length, so its size does not tell its shape")
         row_bytes = abs(math.prod(declared.shape)) * _DTYPES[declared.datatype].itemsize
@@ -142,7 +143,11 @@ class Tensor:
         if self.datatype == "BYTES":
             for item in self.elements:
                 content.write(_LENGTH.pack(len(item)))
-                content.write(item)
+                if isinstance(item, LongString):
+                    for step in slices(item.data):  # a view would keep the whole result, uncounted
+                        content.write(step)
+                else:
+                    content.write(item)
         elif len(self.elements):
             content.write(memoryview(self.elements.view(torch.uint8).numpy()))
 
@@ -190,8 +195,11 @@ def _checked_count(datatype: str, shape: list[int]) -> int:
     return count
 
 
-def _json_text(value: Any) -> bytes:
-    return b"".join(Content.of_json(value).pieces())
+def _json_text(value: Any) -> bytes | LongString:
+    text = bytearray()
+    for piece in Content.of_json(value).pieces():
+        text += piece
+    return bytes_of(text)
 
 
 def _in_steps(items: Any) -> Iterator[tuple[int, Sequence[Any]]]:
@@ -208,7 +216,7 @@ def _types_of(items: Sequence[Any]) -> set[type]:
 def _datatype_of(items: Sequence[Any]) -> str | None:
     types = _types_of(items)
     choices: dict[str, set[type]] = {
-        "BYTES": {str, bytes},
+        "BYTES": {str, bytes, LongString},
         "BOOL": {bool},
         "INT64": {int},
         "FP64": {int, float},
@@ -230,9 +238,9 @@ def _require(items: Sequence[Any], datatype: str, *allowed: type) -> None:
         raise ValueError(f"holds {brief(wrong)}, which is not {datatype}")
 
 
-def _strings(items: Sequence[Any]) -> list[bytes]:
-    _require(items, "BYTES", str, bytes)
-    return [item.encode() if isinstance(item, str) else item for item in items]
+def _strings(items: Sequence[Any]) -> list[bytes | LongString]:
+    _require(items, "BYTES", str, bytes, LongString)
+    return [item if isinstance(item, bytes) else item.encode() for item in items]
 
 
 def _numbers(items: Sequence[Any] | torch.Tensor, datatype: str) -> torch.Tensor:
@@ -270,12 +278,12 @@ def _out_of_range(datatype: str) -> ValueError:
     return ValueError(f"holds a number that {datatype} cannot")
 
 
-def _split(data: memoryview, count: int) -> list[bytes]:
-    items: list[bytes] = []
+def _split(data: memoryview, count: int) -> list[bytes | LongString]:
+    items: list[bytes | LongString] = []
     end = 0
     while len(items) < count and (start := end + _LENGTH.size) <= len(data):
         end = start + _LENGTH.unpack_from(data, end)[0]
-        items.append(bytes(data[start:end]))
+        items.append(bytes_of(data[start:end]))
     if len(items) != count or end != len(data):
         raise ValueError(f"has {len(data)} bytes, which are not {count} strings that each follow a length")
     return items

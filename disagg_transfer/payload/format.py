@@ -59,7 +59,7 @@ class StoredArray(Stored):
     pass
 
 
-_DECODERS: dict[int, Callable[[bytes], Stored]] = {
+_DECODERS: dict[int, Callable[[bytes | memoryview], Stored]] = {
     BYTES: msgspec.msgpack.Decoder(StoredBytes).decode,
     STR: msgspec.msgpack.Decoder(StoredStr).decode,
     TENSOR: msgspec.msgpack.Decoder(StoredTensor).decode,
@@ -86,13 +86,18 @@ def read_manifest(
 
     If `limited`, it raises PayloadError for more values than a pipeline accepts.
     """
-    data_size, manifest_size = _sizes(read, size)
+    data_size, manifest_size = section_sizes(read, size)
     manifest, stored = _decode(read(data_size, manifest_size), manifest_size, limited)
     if type(manifest) is not dict:
         raise damaged("the manifest is not a map")
     for key in manifest:
         if type(key) is not str:
             raise damaged("a top-level key is not a string")
+    check_places(stored, data_size)
+    return manifest, stored, data_size
+
+
+def check_places(stored: list[Stored], data_size: int) -> None:
     total_size = 0
     for value in stored:
         if value.offset % ALIGNMENT or value.offset + value.size > data_size:
@@ -100,12 +105,13 @@ def read_manifest(
         total_size += value.size
     if total_size > data_size:  # else a small manifest could ask for any number of copies
         raise damaged("its values overlap")
-    return manifest, stored, data_size
 
 
 def top_keys(payload: Buffer) -> set[str]:
     """Without decoding any value."""
-    data_size, manifest_size = _sizes(lambda offset, size: payload[offset : offset + size], len(payload))
+    data_size, manifest_size = section_sizes(
+        lambda offset, size: payload[offset : offset + size], len(payload)
+    )
     reader, keys = msgpack.Unpacker(max_buffer_size=manifest_size, max_array_len=0), set()
     try:
         reader.feed(payload[data_size : data_size + manifest_size])
@@ -119,7 +125,7 @@ def top_keys(payload: Buffer) -> set[str]:
     return keys
 
 
-def _sizes(read: Callable[[int, int], Buffer], size: int) -> tuple[int, int]:
+def section_sizes(read: Callable[[int, int], Buffer], size: int) -> tuple[int, int]:
     """Of the data and of the manifest."""
     if size < FOOTER.size:
         raise damaged(f"{size} bytes cannot hold a footer")
@@ -139,10 +145,10 @@ def value_ranges(
     return [*ranges, (data_size, size - data_size)]
 
 
-def _decode(encoded: Buffer, size: int, limited: bool) -> tuple[Any, list[Stored]]:
-    stored: list[Stored] = []
+def extension_decoder(stored: list[Stored]) -> Callable[[int, bytes | memoryview], object]:
+    """A hook for a MessagePack decoder. It appends each stored value that it meets."""
 
-    def decode_extension(code: int, body: bytes) -> object:
+    def decode_extension(code: int, body: bytes | memoryview) -> object:
         if code in _DECODERS and len(body) <= _MAX_DESCRIPTION_BYTES:
             stored.append(value := _DECODERS[code](body))
             return value
@@ -157,6 +163,12 @@ def _decode(encoded: Buffer, size: int, limited: bool) -> tuple[Any, list[Stored
             return int.from_bytes(body, "little", signed=True)
         raise ValueError(f"no extension has type {code} and {len(body)} bytes")
 
+    return decode_extension
+
+
+def _decode(encoded: Buffer, size: int, limited: bool) -> tuple[Any, list[Stored]]:
+    stored: list[Stored] = []
+    decode_extension = extension_decoder(stored)
     try:
         if size > KIB:
             # Decoding allocates whatever length an array claims. Skipping shows that it is true.

@@ -15,7 +15,7 @@ from disagg_transfer.payload.copying import (
     copy_array,
     copy_tensor,
 )
-from disagg_transfer.payload.format import Stored, StoredTensor
+from disagg_transfer.payload.format import Stored, StoredBytes, StoredStr, StoredTensor, damaged
 from disagg_transfer.payload.parts import Parts
 from disagg_transfer.payload.selection import Selection, checked_dim, checked_integer, narrow
 from disagg_transfer.payload.views import ordinary_empty
@@ -82,6 +82,13 @@ class Loader:
                 return self._load_tensor(stored, share)
         is_view = self._hands_out_views and share is None
         return self.parts.view(stored) if is_view else self._load_tensor(stored, share)
+
+    def load_string(self, stored: StoredBytes | StoredStr) -> Any:
+        data = self.parts.read(stored.offset, stored.size)
+        try:
+            return bytes(data) if type(stored) is StoredBytes else str(data, "utf-8")
+        except UnicodeDecodeError:
+            raise damaged("a string is not UTF-8") from None
 
     def view_for_pages(self, stored: Stored, share: Share | None, pages: Selection) -> Any:
         """What `copy_to_pages` is to copy, if it fits."""

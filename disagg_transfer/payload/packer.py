@@ -2,17 +2,18 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any
 
-import msgspec
+import numpy as np
 
 from disagg_transfer.errors import PayloadError
-from disagg_transfer.limits import MANIFEST_BYTES, REPEATED_BYTES
+from disagg_transfer.limits import MANIFEST_BYTES, REPEATED_BYTES, SMALL_VALUE_BYTES
 from disagg_transfer.payload.adoption import adopt
 from disagg_transfer.payload.counting import too_much_structure
 from disagg_transfer.payload.footprints import Footprint
 from disagg_transfer.payload.format import ALIGNMENT, FOOTER
+from disagg_transfer.payload.runs import encode_manifest
 from disagg_transfer.payload.selection import Selection, whole_of
 from disagg_transfer.payload.shards import describe_shards, place_shards
 from disagg_transfer.payload.sources import Source
@@ -25,7 +26,6 @@ from disagg_transfer.payload.staging import (
 )
 from disagg_transfer.payload.walk import Walk
 
-_encode_manifest = msgspec.msgpack.Encoder(enc_hook=methodcaller("extension")).encode
 _offset = attrgetter("offset")
 
 
@@ -80,7 +80,7 @@ class Packer:
         for source in self._unplaced:
             source.offset = offset
             offset += source.size + -source.size % ALIGNMENT
-        self._manifest = _encode_manifest(self._tree)
+        self._manifest = encode_manifest(self._tree)
         if len(self._manifest) > MANIFEST_BYTES:
             raise PayloadError(f"{self._root}: {too_much_structure()}")
         self._size = offset - self._origin + len(self._manifest) + FOOTER.size
@@ -111,7 +111,7 @@ class Packer:
                 zero_padding(target, self._origin, self._written)
             stage_on_host(target, self._origin, self._written, digest)
 
-    def to_bytes(self, stamp: int) -> bytearray:
+    def to_bytes(self, stamp: int) -> bytearray | memoryview:
         """The whole payload of a single rank, with copies of any adopted buffers."""
         size = self.lay_out() if self._size is None else self._size
         # No pool has vouched for this size, and a client learns the controller's limit only later.
@@ -120,10 +120,15 @@ class Packer:
                 f"{self._root}: it takes {size} bytes, more than {REPEATED_BYTES} of which "
                 "repeat the same memory: send each tensor or string once, and unexpanded"
             )
-        payload = bytearray(self._origin + size)
-        payload[-len(self._manifest) - FOOTER.size :] = self._manifest + FOOTER.pack(
-            len(self._manifest), stamp
-        )
+        tail = self._tail(stamp)
+        payload: bytearray | memoryview
+        if self._origin + size <= SMALL_VALUE_BYTES:
+            payload = bytearray(self._origin + size)
+            payload[-len(tail) :] = tail
+        else:  # a bytearray would hold the GIL while it touches every page
+            array = np.zeros(self._origin + size, np.uint8)
+            array[-len(tail) :] = np.frombuffer(tail, np.uint8)
+            payload = array.data
         stage_on_host(memoryview(payload), 0, self._in_place + self._written, None)
         return payload
 
@@ -137,7 +142,7 @@ class Packer:
         stage_on_host(target, origin, sources, digest, share)
 
     def _tail(self, stamp: int) -> bytes:
-        return self._manifest + FOOTER.pack(len(self._manifest), stamp)
+        return b"".join((self._manifest, FOOTER.pack(len(self._manifest), stamp)))  # `+` holds the GIL
 
 
 def _add_digests(walk: Walk, digests_of: Callable[[Source], bytes]) -> None:

@@ -58,7 +58,7 @@ def source_of(value: Any, page_lists: PageLists) -> Source:
     raise refusal(value)
 
 
-def string_source(code: int, encoded: bytes) -> Source:
+def string_source(code: int, encoded: bytes | memoryview) -> Source:
     array = np.frombuffer(encoded, np.uint8)
     return Source(code, array, "", array.shape, len(encoded), array.ctypes.data)
 

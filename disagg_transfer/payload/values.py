@@ -67,7 +67,7 @@ class Values(Mapping[str, Any]):
         if type(node := self._manifest[key]) in _PLAIN_TYPES:
             return node
         started = perf_counter()
-        value = self._loaded.setdefault(key, _build(node, loader, None, self._top_depth))
+        value = self._loaded.setdefault(key, build(node, loader, None, self._top_depth))
         self.load_s += perf_counter() - started
         return value
 
@@ -95,7 +95,7 @@ class Values(Mapping[str, Any]):
         loader, started = self._open_loader(), perf_counter()
         share = Share(dim, start, length, self._rank, self._ranks)
         try:
-            return _build(self._node(key), loader, share, self._top_depth)
+            return build(self._node(key), loader, share, self._top_depth)
         except PayloadError as error:
             raise PayloadError(f"{name_path([key], 'inputs')}: {error}") from None
         finally:
@@ -157,27 +157,23 @@ def _part(window: Window, shape: Sequence[int]) -> Window:
     return None if window is None or tuple(shape[window[0] :][:1]) == window[2:] else window
 
 
-def _build(node: Any, loader: Loader, share: Share | None, depth: int) -> Any:
+def build(node: Any, loader: Loader, share: Share | None, depth: int) -> Any:
+    """The value that a node of the manifest stands for."""
     kind = type(node)
     if kind is StoredTensor or kind is StoredArray:
         return loader.load(node, share)
     if kind in _PLAIN_TYPES:
         return node
-    if kind is StoredBytes:
-        return bytes(loader.parts.read(node.offset, node.size))
-    if kind is StoredStr:
-        try:
-            return str(loader.parts.read(node.offset, node.size), "utf-8")
-        except UnicodeDecodeError:
-            raise damaged("a string is not UTF-8") from None
+    if kind is StoredBytes or kind is StoredStr:
+        return loader.load_string(node)
     if depth >= NESTING_DEPTH:
         raise damaged(f"it nests more than {NESTING_DEPTH} deep")
     if kind is list:
         if node and node[0] is TUPLE_MARK:
-            return tuple([_build(item, loader, share, depth + 1) for item in node[1:]])
-        return [_build(item, loader, share, depth + 1) for item in node]
+            return tuple([build(item, loader, share, depth + 1) for item in node[1:]])
+        return [build(item, loader, share, depth + 1) for item in node]
     if kind is dict and TYPE_KEY in node and is_tagged(node):
-        return restored(node[TYPE_KEY], _build(node[FORM_KEY], loader, share, depth + 1))
+        return restored(node[TYPE_KEY], build(node[FORM_KEY], loader, share, depth + 1))
     if kind is dict and all(type(key) is str or type(key) is int for key in node):
-        return {key: _build(item, loader, share, depth + 1) for key, item in node.items()}
+        return {key: build(item, loader, share, depth + 1) for key, item in node.items()}
     raise damaged("the manifest has a key or value of a type that the format lacks")

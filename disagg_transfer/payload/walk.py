@@ -1,8 +1,9 @@
 """Checks a handler's values, and turns them into a tree that MessagePack can encode."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
+from itertools import islice
 from typing import Any
 
 from msgspec.msgpack import Ext
@@ -17,12 +18,14 @@ from disagg_transfer.payload.counting import (
 )
 from disagg_transfer.payload.extra_state import refuse_extra_state
 from disagg_transfer.payload.format import BIG_INT, BYTES, STR, TUPLE
+from disagg_transfer.payload.large import LargeDict, LongString
 from disagg_transfer.payload.lists import FEWEST_TENSORS, gathered
 from disagg_transfer.payload.markers import Shard
 from disagg_transfer.payload.merged import Merged
 from disagg_transfer.payload.paths import name_path
 from disagg_transfer.payload.plain_forms import Named, names_by_id, unnamed
 from disagg_transfer.payload.registry import TYPE_KEY, tagged
+from disagg_transfer.payload.runs import RUN_VALUES, Runs
 from disagg_transfer.payload.selection import PageLists
 from disagg_transfer.payload.shards import HeldShard
 from disagg_transfer.payload.sources import Source, source_of, string_source, tensor_source
@@ -31,6 +34,7 @@ from disagg_transfer.payload.values import Values
 LONG_STRING_BYTES = KIB  # a longer one goes with the data, so that the manifest stays small
 
 _INPUTS = Values, Merged
+_OWN_MAPPINGS = (dict, LargeDict, *_INPUTS)
 _TUPLE_MARK = Ext(TUPLE, b"")
 
 
@@ -46,7 +50,7 @@ class _BigInt:
 
 
 class Walk:
-    """One pass over the values. Whatever in the tree is not plain has an `extension` method.
+    """One pass over the values. Whatever in the tree is neither plain nor Runs has an `extension` method.
 
     What is shared counts each time, and is never copied each time: a few objects can unfold without end.
     """
@@ -107,6 +111,8 @@ class Walk:
             return self._shard(value)
         elif isinstance(value, Enum | bytearray | Named) and (base := _as_base_type(value)) is not value:
             return self._value(base)
+        elif kind is LongString:
+            source = string_source(STR if value.is_text else BYTES, value.data)
         else:
             source = source_of(value, self._page_lists)
         self._value_count += EXTENSION_WEIGHT - 1
@@ -115,12 +121,39 @@ class Walk:
         self.sources.append(source)
         return source
 
-    def _mapping(self, mapping: Mapping[Any, Any], is_form: bool = False) -> dict[Any, Any]:
-        if type(mapping) is not dict and type(mapping) not in _INPUTS:
+    def _mapping(self, mapping: Mapping[Any, Any], is_form: bool = False) -> dict[Any, Any] | Runs:
+        if type(mapping) not in _OWN_MAPPINGS:
             refuse_extra_state(mapping)
+        count_before = self._value_count
         path = self._enter(2 * len(mapping))
+        if len(mapping) > RUN_VALUES and _has_distinct_keys(mapping):
+            return self._long_mapping(mapping)
+        tree = self._pairs(mapping.items())
+        path.pop()
+        if TYPE_KEY in tree and path and not is_form:
+            raise _reserved_key()
+        if len(tree) < len(mapping):
+            raise PayloadError("has a key twice, and only one of its values would arrive")
+        if self._value_count - count_before <= RUN_VALUES:
+            return tree
+        runs = Runs.for_dict(len(tree))
+        runs.add_pairs(tree)
+        return runs
+
+    def _long_mapping(self, mapping: Mapping[Any, Any]) -> Runs:
+        runs = Runs.for_dict(len(mapping))
+        pairs = iter(mapping.items())
+        while tree := self._pairs(islice(pairs, RUN_VALUES)):
+            runs.add_pairs(tree)
+        self._path.pop()
+        if TYPE_KEY in mapping and self._path:
+            raise _reserved_key()
+        return runs
+
+    def _pairs(self, pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+        path = self._path
         tree = {}
-        for key, value in mapping.items():
+        for key, value in pairs:
             path[-1] = key = key if type(key) is str else _as_base_type(key)
             if type(key) is str:
                 self._string_bytes += len(key if key.isascii() else _utf8(key))
@@ -132,29 +165,34 @@ class Walk:
                 allowed = "str or int" if len(path) > 1 else "str"
                 raise PayloadError(f"a key here must be {allowed}, not {type(key).__qualname__}")
             tree[key] = self._value(value)
-        path.pop()
-        if TYPE_KEY in tree and path and not is_form:
-            raise PayloadError(f"the key {TYPE_KEY!r} is kept for `register_type`")
-        if len(tree) < len(mapping):
-            raise PayloadError("has a key twice, and only one of its values would arrive")
         return tree
 
     def _sequence(self, sequence: Sequence[Any]) -> Any:
         if type(sequence) is not list and type(sequence) is not tuple:
             refuse_extra_state(sequence)
         tree: list[Any] = [_TUPLE_MARK] if isinstance(sequence, tuple) else []
-        path = self._enter(len(tree) + len(sequence))
+        count_before = self._value_count
+        length = len(tree) + len(sequence)
+        path = self._enter(length)
         may_gather = self._gathers and self._tensor_type and len(sequence) >= FEWEST_TENSORS
         if may_gather and type(sequence) is list and (source := gathered(sequence)):
             path.pop()
             self._count_values((EXTENSION_WEIGHT - 1) * len(sequence))
             self.sources.append(source)
             return source
+        runs = Runs.for_list(length) if length > RUN_VALUES else None
         for index, value in enumerate(sequence):
             path[-1] = index
             tree.append(self._value(value))
+            if runs and len(tree) == RUN_VALUES:
+                runs.add_items(tree)
+                tree = []
         path.pop()
-        return tree
+        if self._value_count - count_before <= RUN_VALUES:
+            return tree
+        runs = runs or Runs.for_list(length)
+        runs.add_items(tree)
+        return runs
 
     def _enter(self, values: int) -> list[Any]:
         if len(self._path) >= self._deepest:
@@ -213,6 +251,15 @@ class Walk:
             self._find_shards(item, ancestors)
         ancestors.remove(id(value))
         path.pop()
+
+
+def _has_distinct_keys(mapping: Mapping[Any, Any]) -> bool:
+    """Whether it is sure that no two of them are sent as the same."""
+    return type(mapping) is LargeDict or (type(mapping) is dict and set(map(type, mapping)) <= {str, int})
+
+
+def _reserved_key() -> PayloadError:
+    return PayloadError(f"the key {TYPE_KEY!r} is kept for `register_type`")
 
 
 def _as_base_type(value: Any) -> Any:

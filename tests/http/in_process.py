@@ -5,7 +5,6 @@ import json
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from disagg_transfer import Event
 from disagg_transfer.client.submission import Caller, Submission
 from disagg_transfer.config import parse_config
 from disagg_transfer.http.app import build_app
@@ -14,10 +13,6 @@ from disagg_transfer.payload.packer import Packer
 from disagg_transfer.payload.small import pack_value, unpack_value
 from disagg_transfer.payload.values import Values
 from tests.http.calling import MODEL, Answer
-
-
-def arrived(value):
-    return unpack_value(pack_value(value, "it"))
 
 
 class App:
@@ -55,16 +50,17 @@ class App:
         return Answer(start["status"], answered, b"".join(piece["body"] for piece in pieces))
 
     async def _start(self, submission):
-        async def events():
-            for value in self._events:
-                yield Event("a", 1, arrived(value))
+        events = (SimpleNamespace(role="a", attempt=1, value=pack_value(each, "it")) for each in self._events)
+
+        async def next_event(restarts):
+            return next(events, None)
 
         async def cancel():
             return False
 
         self.calls.append(Received(submission, submission.data, submission._params))
         submission.settle(submission.data if self._result is None else Packer(self._result).to_bytes(0))
-        return SimpleNamespace(events=events, cancel=cancel)
+        return SimpleNamespace(_next_event=next_event, cancel=cancel)
 
 
 @dataclass

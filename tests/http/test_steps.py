@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 
 from disagg_transfer.http import content, decoding
 from disagg_transfer.http.errors import HttpError
+from disagg_transfer.http.memory import Memory, Share
+from disagg_transfer.http.workspace import Workspace
 from disagg_transfer.limits import GIB
 from tests.http.in_process import App
 from tests.support.cluster import PATIENCE_S
@@ -32,7 +34,7 @@ documents = st.recursive(
 def decoded_in_windows(text, window_bytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoding, "WINDOW_BYTES", window_bytes)
-        return decoding.Decoder(GIB).decode(text, "it")
+        return decoding.Decoder(Workspace(Share(Memory(GIB))), GIB, stand_ins=False).decode(text, "it")
 
 
 @seeded
