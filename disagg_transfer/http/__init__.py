@@ -6,7 +6,7 @@ into a `call`, which an AsyncClient runs. A program can add `own_routes`.
 As Python's objects, JSON takes up to 25 times its size. So a request that waits holds only bytes, and the
 `converter` makes objects of one large body or result at a time, in a `workspace`. `memory` counts both.
 `decoding`, `unpacking` and `content` work in short steps, since a long call into C would keep the event loop
-from every other caller. For that reason they also put a LongString or LargeDict for a huge `str` or `dict`.
+from every other caller. They put the stand-ins of `payload.large` for values that no step could make.
 """
 
 from disagg_transfer.http.server import serve_routes

@@ -8,13 +8,15 @@ from starlette.requests import Request
 from disagg_transfer.config.values import format_size
 from disagg_transfer.http.errors import HttpError, brief
 from disagg_transfer.http.memory import Share
-from disagg_transfer.limits import MIB
+from disagg_transfer.limits import INLINE_BYTES, MIB
 
 PAUSE_S = 30.0  # that a caller may neither send its body nor read its answer
 ZLIB_FORMATS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
-async def read_body(request: Request, limit_bytes: int, share: Share) -> bytearray:
+async def read_body(request: Request, limit_bytes: int, share: Share, turn: asyncio.Lock) -> bytearray:
+    """Large bodies take turns, or one pass of the event loop would copy a piece of every one."""
+
     def check(size: int) -> None:
         if size > limit_bytes:
             raise HttpError(f"the body is larger than http.max_body ({format_size(limit_bytes)})", 413)
@@ -44,6 +46,9 @@ async def read_body(request: Request, limit_bytes: int, share: Share) -> bytearr
                     await asyncio.sleep(0)
                 if inflater and inflater.unused_data:
                     raise zlib.error("more follows its end")
+                if len(data) > INLINE_BYTES:
+                    async with turn:
+                        await asyncio.sleep(0)
         if inflater and not inflater.eof:
             raise zlib.error("it is cut short")
     except TimeoutError:

@@ -20,6 +20,7 @@ class Converter:
     def __init__(self) -> None:
         self._small = ThreadPoolExecutor(1, "small conversions")
         self._large = ThreadPoolExecutor(1, "large conversions")
+        self.reading_turn = asyncio.Lock()
 
     async def convert(self, work: Callable[[], T], size_bytes: int, is_quick: bool) -> T:
         if size_bytes > INLINE_BYTES:

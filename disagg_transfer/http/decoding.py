@@ -9,6 +9,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -19,14 +20,15 @@ from disagg_transfer.http.converter import FEW_VALUES
 from disagg_transfer.http.errors import HttpError, brief
 from disagg_transfer.http.workspace import Workspace
 from disagg_transfer.limits import KIB, MIB, NESTING_DEPTH
-from disagg_transfer.payload.large import LargeDict, text_of
+from disagg_transfer.payload.large import LargeDict, LazyList, text_of
 
 WINDOW_BYTES = 64 * KIB
 
 _MAX_VALUES = 8_000_000
 _MAX_DEPTH = 2 * NESTING_DEPTH  # of containers larger than a window, each of which costs a window's scan
 # About what Python allocates for each of these outside strings, beside the strings' own text.
-_BYTES_OF_MARK = {b",": 32, b"[": 64, b"{": 160, b":": 48, b'"': 48}
+_BYTES_OF_MARK = {b",": 32, b"[": 80, b"{": 160, b":": 48, b'"': 48}
+_PACKED_PER_BYTE = 4  # what packing a lazy list takes, beside the copies of the body that are counted anyway
 _DEPTH_CHANGES = np.zeros(256, np.int8)
 _DEPTH_CHANGES[list(b"[{")] = 1
 _DEPTH_CHANGES[list(b"]}")] = -1
@@ -36,6 +38,7 @@ _SCALAR = re.compile(rb"[\w.+-]{0,65536}")
 _FORM_FIELD = re.compile(rb"[\w.%+-][\w.%+\[\]-]{0,200}=")
 
 Text = bytes | bytearray | memoryview
+_Container = list[Any] | LazyList | LargeDict
 
 
 class Decoder:
@@ -49,8 +52,11 @@ class Decoder:
         self._value_count = 0
         self._text = memoryview(b"")
         self._what = ""
+        self._lazy_lists = False
 
-    def decode(self, data: Text, what: str) -> Any:
+    def decode(self, data: Text, what: str, lazy_lists: bool = False) -> Any:
+        """With `lazy_lists`, a long list is checked and then kept as text, in a LazyList."""
+        self._lazy_lists = lazy_lists
         self._text = memoryview(data)
         self._what = what
         beginning = bytes(self._text[:4])
@@ -59,10 +65,11 @@ class Decoder:
         start = len(codecs.BOM_UTF8) if beginning.startswith(codecs.BOM_UTF8) else 0
         if _FORM_FIELD.match(self._text, start):
             raise HttpError(f'{what} is form-encoded, like a=1; send JSON, like {{"a": 1}}')
+        self._workspace.take(len(data))  # for the text of its strings
         try:
             if len(data) <= WINDOW_BYTES:
                 text = bytes(self._text[start:])
-                self._count(text)
+                self._count(text, is_kept=True)
                 return self._parse(text, start)
             value, end = self._value(start, 0)
             if (end := self._skip_space(end)) < len(data):
@@ -87,15 +94,12 @@ class Decoder:
             raise RecursionError
         opener = self._byte_at(start)
         closer = b"]" if opener == b"[" else b"}"
-        container: list[Any] | LargeDict = [] if opener == b"[" else LargeDict()
-        self._workspace.own(container)
+        container = self._new_container(opener)
         position = self._skip_space(start + 1)
         if self._byte_at(position) == closer:
             return self._finished(container), position + 1
         while True:
-            items, position = self._items(position, opener, closer, depth)
-            self._add(container, items)
-            position = self._skip_space(position)
+            position = self._skip_space(self._add_items(container, position, depth))
             separator = self._byte_at(position)
             if separator == closer:
                 return self._finished(container), position + 1
@@ -136,17 +140,36 @@ class Decoder:
             position += length
             yield part, position
 
-    def _items(self, start: int, opener: bytes, closer: bytes, depth: int) -> tuple[Any, int]:
-        """A container's next items: all that end within a window, or else the one that is larger."""
-        window = bytes(self._text[start : start + WINDOW_BYTES])
-        length, structure = _whole_items(window)
-        if length:
-            self._count(structure + b",")
-            return self._parse(opener + window[:length] + closer, start - 1), start + length
-        if opener == b"[":
-            value, end = self._value(start, depth)
-            return [value], end
-        if not window.startswith(b'"'):
+    def _new_container(self, opener: bytes) -> _Container:
+        if opener == b"{":
+            return self._workspace.own(LargeDict())
+        return LazyList() if self._lazy_lists else self._workspace.own([])
+
+    def _add_items(self, container: _Container, start: int, depth: int) -> int:
+        """Adds all that end within a window, or else the one that is larger. Returns where they end."""
+        length, structure = _whole_items(bytes(self._text[start : start + WINDOW_BYTES]))
+        if not length:
+            read = self._pair if isinstance(container, LargeDict) else self._item
+            items, end = read(start, depth)
+            self._add(container, items)
+            return end
+        end = start + length
+        self._count(structure + b",", is_kept=not isinstance(container, LazyList))
+        brackets = b"{%b}" if isinstance(container, LargeDict) else b"[%b]"
+        parse = partial(self._parse_within, brackets, self._text[start:end], start)
+        if isinstance(container, LazyList):
+            self._workspace.take(_PACKED_PER_BYTE * length)
+            container.add(parse, len(parse()))
+        else:
+            self._add(container, parse())
+        return end
+
+    def _item(self, start: int, depth: int) -> tuple[Any, int]:
+        value, end = self._value(start, depth)
+        return [value], end
+
+    def _pair(self, start: int, depth: int) -> tuple[Any, int]:
+        if self._byte_at(start) != b'"':
             raise self._invalid("Expecting property name enclosed in double quotes", start)
         key, end = self._string(start)
         if not isinstance(key, str):
@@ -157,21 +180,26 @@ class Decoder:
         value, end = self._value(end + 1, depth)
         return {key: value}, end
 
-    def _add(self, container: list[Any] | LargeDict, items: Any) -> None:
+    def _add(self, container: _Container, items: Any) -> None:
+        if isinstance(container, LazyList):
+            container.add(lambda: items, len(items))
+            return
         if isinstance(container, LargeDict) and (repeated := container.shared_keys(items)):
             raise self._repeated(min(repeated))
         container.extend(items)
 
-    def _finished(self, container: list[Any] | LargeDict) -> Any:
-        if isinstance(container, list):
+    def _finished(self, container: _Container) -> Any:
+        if not isinstance(container, LargeDict):
             return container
         if not self._stand_ins:
             while len(container.parts) > 1:
                 container.parts[0].update(container.parts.pop(1))
         return container.simplest()
 
+    def _parse_within(self, brackets: bytes, items: memoryview, start: int) -> Any:
+        return self._parse(brackets % items, start - 1)
+
     def _parse(self, text: bytes, start: int) -> Any:
-        self._workspace.take(len(text))  # for the text of its strings
         if text.startswith(b'"') or b"{" not in text:
             try:
                 return msgspec.json.decode(text)  # it is quicker, but would let a key come twice
@@ -189,13 +217,16 @@ class Decoder:
         except ValueError as error:
             raise HttpError(f"{self._what} has a number that is too large: {error}") from None
 
-    def _count(self, structure: bytes) -> None:
+    def _count(self, structure: bytes, is_kept: bool) -> None:
         counts = {mark: structure.count(mark) for mark in _BYTES_OF_MARK}
         self._value_count += counts[b","] + 3 * (counts[b"["] + counts[b"{"])
-        size_bytes = sum(counts[mark] * size for mark, size in _BYTES_OF_MARK.items())
-        self._size_bytes += size_bytes
         if self._value_count > _MAX_VALUES:
             raise HttpError(f"{self._what} has over {_MAX_VALUES:,} values; send tensors as binary data", 413)
+        if is_kept:
+            self._take(sum(counts[mark] * size for mark, size in _BYTES_OF_MARK.items()))
+
+    def _take(self, size_bytes: int) -> None:
+        self._size_bytes += size_bytes
         if self._size_bytes > self._limit_bytes:
             raise HttpError(
                 f"decoded, {self._what} would take more than http.max_held allows "

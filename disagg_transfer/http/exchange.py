@@ -104,7 +104,7 @@ class Exchange:
 
     async def _read(self, request: Request, share: Share) -> tuple[Call, Submission]:
         check_model(request, self.config)
-        body = await read_body(request, self.config.http.max_body_bytes, share)
+        body = await read_body(request, self.config.http.max_body_bytes, share, self.converter.reading_turn)
         with under_callers_trace(self.client, request):
             pack = partial(self._pack, body, request.headers, share)
             return await self.converter.convert(pack, len(body), has_few_values(body))

@@ -24,7 +24,9 @@ def parse(body: bytearray, headers: Mapping[str, str], config: Config, decoder: 
     inputs: Object
     if content_type.lower().startswith("multipart/form-data"):
         inputs = _fields(read_form(body, content_type), declared, decoder)
-    elif not isinstance(inputs := decoder.decode(body, "the body"), dict | LargeDict):
+    else:
+        inputs = decoder.decode(body, "the body", lazy_lists=not declared)  # nothing here looks into them
+    if not isinstance(inputs, dict | LargeDict):
         raise HttpError('the body must be a JSON object, such as {"prompt": "a cat"}')
     request_id = None if "id" in declared else inputs.pop("id", None)
     if not isinstance(parameters := inputs.pop("parameters", None), dict | LargeDict | None):

@@ -114,7 +114,7 @@ class OwnExchange:
 
     async def _read(self, request: Request, share: Share) -> Any:
         """The route keeps the objects for as long as it runs, so they count too."""
-        body = await read_body(request, self.config.http.max_body_bytes, share)
+        body = await read_body(request, self.config.http.max_body_bytes, share, self.converter.reading_turn)
 
         def decode() -> Any:
             with contextlib.ExitStack() as unless_decoded:

@@ -1,11 +1,11 @@
-"""Stand-ins for a very long string and a very large dict, which a payload holds as it would the real ones.
+"""Stand-ins for a very large string, dict or list, which a payload holds as it would the real ones.
 
-Python makes, copies and grows a `str` or `dict` in one call, during which no other thread runs. A server that
-only passes such a value on keeps it in these forms instead.
+Python makes, copies and grows a `str` or `dict` in one call, during which no other thread runs, and a list's
+objects take many times their text. A server that only passes such a value on keeps it in these forms instead.
 """
 
 import codecs
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -67,6 +67,27 @@ def decoded_in_steps(data: bytearray | memoryview, codec: str) -> Iterator[str]:
 
 def slices(data: memoryview) -> Iterator[bytes]:
     return (bytes(data[start : start + _STEP_BYTES]) for start in range(0, len(data), _STEP_BYTES))
+
+
+class LazyList:
+    """Makes its items a few at a time, whenever it is iterated over."""
+
+    def __init__(self) -> None:
+        self._makers: list[Callable[[], list[Any]]] = []
+        self._length = 0
+
+    def add(self, make_items: Callable[[], list[Any]], count: int) -> None:
+        self._makers.append(make_items)
+        self._length += count
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(make_items() for make_items in self._makers)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"a list of {len(self)} items"
 
 
 class LargeDict(MutableMapping[Any, Any]):

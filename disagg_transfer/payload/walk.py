@@ -18,7 +18,7 @@ from disagg_transfer.payload.counting import (
 )
 from disagg_transfer.payload.extra_state import refuse_extra_state
 from disagg_transfer.payload.format import BIG_INT, BYTES, STR, TUPLE
-from disagg_transfer.payload.large import LargeDict, LongString
+from disagg_transfer.payload.large import LargeDict, LazyList, LongString
 from disagg_transfer.payload.lists import FEWEST_TENSORS, gathered
 from disagg_transfer.payload.markers import Shard
 from disagg_transfer.payload.merged import Merged
@@ -35,6 +35,7 @@ LONG_STRING_BYTES = KIB  # a longer one goes with the data, so that the manifest
 
 _INPUTS = Values, Merged
 _OWN_MAPPINGS = (dict, LargeDict, *_INPUTS)
+_OWN_SEQUENCES = (list, tuple, LazyList)
 _TUPLE_MARK = Ext(TUPLE, b"")
 
 
@@ -111,6 +112,8 @@ class Walk:
             return self._shard(value)
         elif isinstance(value, Enum | bytearray | Named) and (base := _as_base_type(value)) is not value:
             return self._value(base)
+        elif kind is LazyList:
+            return self._sequence(value)
         elif kind is LongString:
             source = string_source(STR if value.is_text else BYTES, value.data)
         else:
@@ -167,8 +170,8 @@ class Walk:
             tree[key] = self._value(value)
         return tree
 
-    def _sequence(self, sequence: Sequence[Any]) -> Any:
-        if type(sequence) is not list and type(sequence) is not tuple:
+    def _sequence(self, sequence: Sequence[Any] | LazyList) -> Any:
+        if type(sequence) not in _OWN_SEQUENCES:
             refuse_extra_state(sequence)
         tree: list[Any] = [_TUPLE_MARK] if isinstance(sequence, tuple) else []
         count_before = self._value_count

@@ -344,7 +344,7 @@ def test_bodies_of_small_lists_take_little_more_than_the_limit_together(pipeline
             assert set(threads.map(lambda _: own.ask("generate", body).status, range(20))) == {200}
 
     assert growth_in_bytes(pipeline.processes["own"], ask_at_once) < 32 * MIB
-    answer = own.ask("generate", {"lists": [[0]] * 400_000})
+    answer = own.ask("infer", {"inputs": [], "lists": [[0]] * 400_000})
     assert (answer.status, "http.max_held" in answer.json["error"]) == (413, True)
 
 

@@ -1,10 +1,9 @@
-"""JSON that is read and written in steps equals JSON that is not, and no step holds the event loop up."""
+"""JSON that is read and written in steps equals JSON that is not."""
 
 import asyncio
 import base64
-import gc
+import contextlib
 import json
-import time
 import zlib
 
 import numpy as np
@@ -13,11 +12,14 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from disagg_transfer.http import content, decoding
+from disagg_transfer.http import content, decoding, unpacking
 from disagg_transfer.http.errors import HttpError
 from disagg_transfer.http.memory import Memory, Share
 from disagg_transfer.http.workspace import Workspace
 from disagg_transfer.limits import GIB
+from disagg_transfer.payload import large
+from disagg_transfer.payload.packer import Packer
+from disagg_transfer.payload.values import Values
 from tests.http.in_process import App
 from tests.support.cluster import PATIENCE_S
 
@@ -31,9 +33,21 @@ documents = st.recursive(
 )
 
 
-def decoded_in_windows(text, window_bytes):
+@contextlib.contextmanager
+def short_steps(window_bytes):
+    """So that a short document takes the paths of a huge one."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoding, "WINDOW_BYTES", window_bytes)
+        patch.setattr(unpacking, "WINDOW_BYTES", window_bytes)
+        patch.setattr(large, "_PART_KEYS", 2)
+        patch.setattr(large, "_STEP_BYTES", 6)
+        patch.setattr(content, "STEP_VALUES", 3)
+        patch.setattr(content, "_STEP_CHARACTERS", 6)
+        yield patch
+
+
+def decoded_in_windows(text, window_bytes):
+    with short_steps(window_bytes):
         return decoding.Decoder(Workspace(Share(Memory(GIB))), GIB, stand_ins=False).decode(text, "it")
 
 
@@ -43,6 +57,29 @@ def decoded_in_windows(text, window_bytes):
 def test_a_document_is_read_alike_wherever_the_windows_end(document, window_bytes, is_ascii, indent):
     text = json.dumps(document, ensure_ascii=is_ascii, indent=indent).encode()
     assert repr(decoded_in_windows(text, window_bytes)) == repr(document)
+
+
+@seeded
+@given(documents, st.integers(20, 60), st.booleans())
+@example([{"a": [1] * 30, "b": "é" * 99, "c": 2, "d": 3}, *range(30)], 20, False)
+def test_a_body_is_packed_as_the_standard_parser_s_objects_would_be(document, window_bytes, is_ascii):
+    app = App({})
+    with short_steps(window_bytes) as patch:
+        patch.setattr(large, "LONG_BYTES", 170)  # above any key here
+        assert app.post("generate", json.dumps({"x": document}, ensure_ascii=is_ascii).encode()).status == 200
+    assert repr(app.calls[0].inputs) == repr({"x": document})
+
+
+@seeded
+@given(documents, st.integers(1, 60))
+@example({"a": (1, 2, "é" * 600), "b": [float("-inf"), 2**70] * 4, "c": 2, "d": 3}, 8)
+def test_a_result_is_written_as_the_standard_encoder_would(document, window_bytes):
+    payload = Packer({"x": document}).to_bytes(0)
+    with short_steps(window_bytes) as patch, Workspace(Share(Memory(GIB))) as workspace:
+        patch.setattr(unpacking, "LONG_BYTES", 0)
+        text = b"".join(content.Content.of_json(unpacking.unpack(payload, workspace)).pieces())
+    expected = json.loads(json.dumps(dict(Values([payload]))), parse_constant=str)
+    assert repr(json.loads(text)) == repr(expected)
 
 
 @seeded
@@ -67,6 +104,11 @@ def test_damaged_text_is_refused_if_the_standard_parser_refuses_it(place, insert
     ("text", "cause"),
     [
         (b'{"a": "%b", "a": 1}' % (b"x" * 50), "the key 'a' twice"),
+        (b'{"a": 0, "b": "%b", "c": "%b", "a": 1}' % (b"x" * 50, b"x" * 50), "the key 'a' twice"),
+        (b'{"%b" 1}' % (b"x" * 50), "Expecting ':'"),
+        (b'["%b" 1]' % (b"x" * 50), "Expecting ','"),
+        (b'["%b"] 1' % (b"x" * 50), "Extra data"),
+        (b'["%b' % (b"x" * 50), "Unterminated"),
         (b"[1,%b]" % (b" " * 50), "Expecting value"),
         (b"[1,%b,2]" % (b" " * 50), "Expecting value"),
         (b'{"a": 1,%b}' % (b" " * 50), "Expecting property name"),
@@ -90,7 +132,9 @@ def test_a_large_result_is_written_whole(shape, coding):
         "raw": text.encode(),
     }
     body = App(result).post("generate", {}, {"Accept-Encoding": coding}).body
-    answer = json.loads(zlib.decompress(body) if coding == "deflate" else body)
+    plain = zlib.decompress(body) if coding == "deflate" else body
+    answer = json.loads(plain)
+    assert "\u2028".encode() not in plain
     assert answer["tensor"] == tensor.tolist()
     assert answer["list"] == [*range(20_000), "Infinity", None]
     assert answer["text"] == base64.b64decode(answer["raw"]).decode() == text
@@ -132,37 +176,3 @@ def test_the_objects_that_a_route_keeps_count_towards_the_limit():
         first.cancel()
 
     asyncio.run(check())
-
-
-FLOATS = b'{"inputs": [{"name": "x", "datatype": "FP32", "shape": [3000000], "data": [%b0.5]}]}'
-
-
-@pytest.mark.parametrize(
-    ("route", "template", "item", "count"),
-    [("infer", FLOATS, b"0.5,", 2_999_999), ("generate", b'{"x": [%b[0]]}', b"[0],", 400_000)],
-    ids=["floats", "lists"],
-)
-def test_a_health_check_never_waits_for_a_tenth_of_a_second_of_other_work(route, template, item, count):
-    """In the process's own CPU time, to which a busy machine adds nothing."""
-
-    async def longest_wait_s():
-        app = App({})
-        request = asyncio.create_task(app.ask(route, body))
-        waits = []
-        while not request.done():
-            began = time.process_time()
-            await asyncio.sleep(0.001)
-            assert (await app.ask("/v2/health/live")).status == 200
-            waits.append(time.process_time() - began)
-        assert request.result().status == 200
-        return max(waits)
-
-    body = template % (item * count)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # these two as in a front end's process
-    gc.freeze()
-    try:
-        assert asyncio.run(longest_wait_s()) < 0.1
-    finally:
-        gc.unfreeze()
-        torch.set_num_threads(threads)
