@@ -8,7 +8,8 @@ from disagg_transfer.arguments import checked_id, checked_priority, checked_time
 from disagg_transfer.client.submission import Caller, Submission
 from disagg_transfer.config import values
 from disagg_transfer.http.errors import HttpError
-from disagg_transfer.payload.large import LargeDict
+from disagg_transfer.limits import ID_CHARACTERS
+from disagg_transfer.payload.large import LargeDict, LongString
 
 MODEL_VERSION = "1"
 
@@ -34,6 +35,9 @@ class Call:
         timeout, priority, affinity = (
             parameters.pop(key, None) for key in ("timeout", "priority", "affinity")
         )
+        for name, value in (("id", request_id), ("affinity", affinity)):
+            if isinstance(value, LongString):
+                raise HttpError(f"{name} must have at most {ID_CHARACTERS} characters, and is {value}")
         has_id = request_id not in (None, "")
         try:
             return cls(

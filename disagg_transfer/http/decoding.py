@@ -59,6 +59,8 @@ class Decoder:
         self._lazy_lists = lazy_lists
         self._text = memoryview(data)
         self._what = what
+        if not data:
+            raise HttpError(f"{what} is empty; send JSON, like {{}}")
         beginning = bytes(self._text[:4])
         if not (encoding := json.detect_encoding(beginning)).startswith("utf-8"):
             raise HttpError(f"{what} is {encoding.upper()}; send JSON as UTF-8")
@@ -76,7 +78,7 @@ class Decoder:
                 raise self._invalid("Extra data", end)
             return value
         except RecursionError:
-            raise HttpError(f"{what} nests too deeply") from None
+            raise self._too_deep() from None
 
     def _value(self, start: int, depth: int) -> tuple[Any, int]:
         """As the next two methods, it returns the value and where its text ends."""
@@ -91,7 +93,7 @@ class Decoder:
 
     def _container(self, start: int, depth: int) -> tuple[Any, int]:
         if depth > _MAX_DEPTH:
-            raise RecursionError
+            raise self._too_deep()
         opener = self._byte_at(start)
         closer = b"]" if opener == b"[" else b"}"
         container = self._new_container(opener)
@@ -197,7 +199,10 @@ class Decoder:
         return container.simplest()
 
     def _parse_within(self, brackets: bytes, items: memoryview, start: int) -> Any:
-        return self._parse(brackets % items, start - 1)
+        try:
+            return self._parse(brackets % items, start - 1)
+        except RecursionError:  # a LazyList calls this again, from a deeper stack
+            raise self._too_deep() from None
 
     def _parse(self, text: bytes, start: int) -> Any:
         if text.startswith(b'"') or b"{" not in text:
@@ -245,6 +250,9 @@ class Decoder:
 
     def _invalid(self, problem: str, position: int) -> HttpError:
         return HttpError(f"{self._what} is not valid JSON: {problem}, near byte {position}")
+
+    def _too_deep(self) -> HttpError:
+        return HttpError(f"{self._what} nests too deeply")
 
     def _repeated(self, key: str) -> HttpError:
         return HttpError(f"{self._what} has the key {brief(key)} twice in one object")

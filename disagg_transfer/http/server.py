@@ -50,6 +50,9 @@ class _Connection(H11Protocol):
         self._idle_check.cancel()
         super().connection_lost(exc)
 
+    def _unsupported_upgrade_warning(self) -> None:
+        """`curl --http2` and Java offer HTTP/2, and uvicorn would advise installing a WebSocket library."""
+
     def _close_if_idle(self, finished_before: object) -> None:
         """uvicorn would wait for ever for a request's headers."""
         if self.cycle is finished_before:

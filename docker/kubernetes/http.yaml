@@ -42,7 +42,7 @@ spec:
             - {name: http, containerPort: 8000}
           resources:
             requests: {cpu: "1", memory: 1Gi}
-            limits: {memory: 8Gi}  # http.max_held, and the copies that are made of it
+            limits: {memory: 8Gi}  # http.max_held, and room for a lone request that passes it
           startupProbe:
             httpGet: {path: /v2/health/live, port: http}
             periodSeconds: 5

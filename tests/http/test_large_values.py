@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import struct
+import sys
 
 import pytest
 from starlette.requests import ClientDisconnect
@@ -80,7 +81,7 @@ def test_a_large_registered_type_is_answered_as_its_plain_form():
     [
         ({"x": TEXT + "\ud800"}, 400, "surrogate"),
         ({TEXT: 1}, 413, "a key that is too long"),
-        ({"id": TEXT}, 400, "id must be"),
+        ({"id": TEXT}, 400, "at most 256 characters"),
         ({"x": [0] * 50_000 + ["\ud800"]}, 400, "[50000]: the string has a surrogate"),
         ({"x": KEYS | {registry.TYPE_KEY: "a"}}, 400, "is kept for"),
     ],
@@ -88,6 +89,13 @@ def test_a_large_registered_type_is_answered_as_its_plain_form():
 def test_a_fault_in_a_large_value_is_named(body, status, cause):
     answer = App().post("generate", body)
     assert (answer.status, cause in answer.json["error"]) == (status, True), answer.body
+
+
+def test_a_long_list_s_item_that_nests_to_python_s_limit_is_refused():
+    app = App()
+    for depth in range(sys.getrecursionlimit() - 40, sys.getrecursionlimit()):
+        body = b'{"x": ["%b", %b]}' % (b"a" * 70_000, b"[" * depth + b"]" * depth)
+        assert app.post("generate", body).status == 400
 
 
 @pytest.mark.parametrize(

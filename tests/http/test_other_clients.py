@@ -91,6 +91,7 @@ def test_a_raw_binary_request_that_does_not_fit_is_told_why(app, cause):
         ("{}".encode("utf-16-le"), "is UTF-16"),
         ("{}".encode("utf-32"), "is UTF-32"),
         ('{"a": "é"}'.encode("latin-1"), "not UTF-8"),
+        (b"", "is empty"),
         (b"prompt=a+cat&n=2", "form-encoded"),
         (b'{"a": 1e999}', "1e999"),
     ],

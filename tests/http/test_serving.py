@@ -211,6 +211,11 @@ def test_curl_sends_a_file_as_bytes(front):
     assert json.loads(answer)["inputs"] == repr({"image": picture.read_bytes(), "tag": ["é", "1"], "n": 2})
 
 
+def test_an_offer_of_http_2_is_declined_without_a_warning(pipeline, own):
+    assert own.ask("generate", {}, {"Connection": "Upgrade", "Upgrade": "h2c"}).status == 200
+    assert "WebSocket" not in pipeline.log("own")
+
+
 def test_declared_inputs_are_checked_and_numbers_become_tensors(second):
     answer = second.ask("generate", {"prompt": "a", "rows": [1, 2], **doing("describe")})
     assert answer.json["inputs"] == "{'prompt': ['a'], 'rows': tensor([[1., 2.]], dtype=torch.float16)}"
@@ -336,7 +341,7 @@ def growth_in_bytes(process, action):
     return measured("VmHWM") - before
 
 
-def test_bodies_of_small_lists_take_little_more_than_the_limit_together(pipeline, own):
+def test_bodies_of_small_lists_stay_within_the_limit_together(pipeline, own):
     body = {"lists": [[0]] * 50_000, **doing("ignore")}  # 5 MiB once decoded
 
     def ask_at_once():
