@@ -121,10 +121,9 @@ class Exchange:
     async def _events(
         self, call: Call, submission: Submission, share: Share
     ) -> AsyncGenerator[Content, None]:
-        def render_event(event: wire.Event, values: Object) -> Content:
-            return framed(
-                describe_event(Event(event.role, event.attempt, values["value"]), call, self.config)
-            )
+        def render_event(event: wire.Event, values: Mapping[str, Any]) -> Content:
+            unpacked = Event(event.role, event.attempt, values["value"])
+            return framed(describe_event(unpacked, call, self.config))
 
         def render_result(result: Object) -> Content | None:
             return framed(describe_result(result, call, self.config)) if result else None
@@ -133,7 +132,11 @@ class Exchange:
         try:
             with submission.reading():
                 while event := await submitted._next_event(restarts=False):
-                    yield await self._convert(bytearray(event.value), share, partial(render_event, event))
+                    payload = bytearray(event.value)
+                    if len(payload) <= FEW_VALUES:  # as a token is
+                        yield render_event(event, Values([payload]))
+                    else:
+                        yield await self._convert(payload, share, partial(render_event, event))
             if last := await self._convert_result(submission, share, render_result):
                 yield last
         finally:
@@ -149,16 +152,20 @@ class Exchange:
 
     async def _convert(self, payload: Buffer, share: Share, render: Callable[[Any], T]) -> T:
         """A result, or an event."""
-        if len(payload) <= INLINE_BYTES and _manifest_size(payload) <= FEW_VALUES:
+
+        def convert_whole() -> T:
             return render(dict(Values([payload], limited=True)))
 
-        def convert() -> T:
+        def convert_in_steps() -> T:
             with Workspace(share) as workspace:
                 return render(unpack(payload, workspace))
 
+        if len(payload) <= INLINE_BYTES:
+            is_quick = _manifest_size(payload) <= FEW_VALUES
+            return convert_whole() if is_quick else await self.converter.step(convert_whole)
         share.take(len(payload))
         try:
-            return await self.converter.convert(convert, len(payload), is_quick=False)
+            return await self.converter.convert(convert_in_steps, len(payload), is_quick=False)
         finally:
             share.give_back(len(payload))
 

@@ -183,18 +183,30 @@ class Walk:
             self._count_values((EXTENSION_WEIGHT - 1) * len(sequence))
             self.sources.append(source)
             return source
-        runs = Runs.for_list(length) if length > RUN_VALUES else None
+        if length > RUN_VALUES:
+            return self._long_sequence(tree, sequence)
         for index, value in enumerate(sequence):
             path[-1] = index
             tree.append(self._value(value))
-            if runs and len(tree) == RUN_VALUES:
-                runs.add_items(tree)
-                tree = []
         path.pop()
         if self._value_count - count_before <= RUN_VALUES:
             return tree
-        runs = runs or Runs.for_list(length)
+        runs = Runs.for_list(len(tree))
         runs.add_items(tree)
+        return runs
+
+    def _long_sequence(self, marks: list[Any], sequence: Sequence[Any] | LazyList) -> Runs:
+        runs = Runs.for_list(len(marks) + len(sequence))
+        runs.add_items(marks)
+        path = self._path
+        items = enumerate(sequence)
+        for _ in range(0, len(sequence), RUN_VALUES):
+            nodes = []
+            for index, value in islice(items, RUN_VALUES):
+                path[-1] = index
+                nodes.append(self._value(value))
+            runs.add_items(nodes)
+        path.pop()
         return runs
 
     def _enter(self, values: int) -> list[Any]:

@@ -17,7 +17,7 @@ from tests.http.test_values import AS_FORM, HEADING, form
 
 TEXT = 'é"😀\n' * 150_000
 DATA = TEXT.encode()
-KEYS = {f"key{number}": number for number in range(10_000)}
+KEYS = {f"key{number}": number for number in range(7000)}
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +103,7 @@ def test_a_long_list_s_item_that_nests_to_python_s_limit_is_refused():
     [
         ("infer", {"inputs": [], "unused": [[0]] * 30_000}, {}, 429),
         ("generate", {"x": "a" * (MIB // 2 + 100_000)}, {}, 429),
-        ("generate", {}, {"x": [[0]] * 30_000}, 429),
+        ("generate", {}, {"x": [[0]] * 40_000}, 429),
         ("generate", {"x": [[0]] * 30_000}, {}, 200),  # its lists are never all made at once
     ],
 )

@@ -342,7 +342,7 @@ def growth_in_bytes(process, action):
 
 
 def test_bodies_of_small_lists_stay_within_the_limit_together(pipeline, own):
-    body = {"lists": [[0]] * 50_000, **doing("ignore")}  # 5 MiB once decoded
+    body = {"lists": [[0]] * 50_000, **doing("ignore")}  # 5 MiB as objects
 
     def ask_at_once():
         with ThreadPoolExecutor(20) as threads:

@@ -59,7 +59,7 @@ def test_a_document_is_read_alike_wherever_the_windows_end(document, window_byte
     assert repr(decoded_in_windows(text, window_bytes)) == repr(document)
 
 
-@seeded
+@settings(seeded, max_examples=100)
 @given(documents, st.integers(20, 60), st.booleans())
 @example([{"a": [1] * 30, "b": "é" * 99, "c": 2, "d": 3}, *range(30)], 20, False)
 def test_a_body_is_packed_as_the_standard_parser_s_objects_would_be(document, window_bytes, is_ascii):
