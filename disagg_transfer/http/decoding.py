@@ -7,9 +7,10 @@ import codecs
 import json
 import math
 import re
-import traceback
 from collections import Counter
-from typing import Any, Self
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,15 +18,17 @@ import numpy as np
 from disagg_transfer.config.values import format_size
 from disagg_transfer.http.converter import FEW_VALUES
 from disagg_transfer.http.errors import HttpError, brief
+from disagg_transfer.http.workspace import Workspace
 from disagg_transfer.limits import KIB, MIB, NESTING_DEPTH
+from disagg_transfer.payload.large import LargeDict, LazyList, text_of
 
 WINDOW_BYTES = 64 * KIB
 
 _MAX_VALUES = 8_000_000
 _MAX_DEPTH = 2 * NESTING_DEPTH  # of containers larger than a window, each of which costs a window's scan
-_FREED_AT_ONCE = 1 << 14
 # About what Python allocates for each of these outside strings, beside the strings' own text.
-_BYTES_OF_MARK = {b",": 32, b"[": 64, b"{": 160, b":": 48, b'"': 48}
+_BYTES_OF_MARK = {b",": 32, b"[": 80, b"{": 160, b":": 48, b'"': 48}
+_PACKED_PER_BYTE = 4  # what packing a lazy list takes, beside the copies of the body that are counted anyway
 _DEPTH_CHANGES = np.zeros(256, np.int8)
 _DEPTH_CHANGES[list(b"[{")] = 1
 _DEPTH_CHANGES[list(b"]}")] = -1
@@ -35,54 +38,47 @@ _SCALAR = re.compile(rb"[\w.+-]{0,65536}")
 _FORM_FIELD = re.compile(rb"[\w.%+-][\w.%+\[\]-]{0,200}=")
 
 Text = bytes | bytearray | memoryview
+_Container = list[Any] | LazyList | LargeDict
 
 
 class Decoder:
-    """For one request. Leaving its block empties the large lists and dicts that it has made."""
+    """For one request. With `stand_ins`, a value may be a LongString or a LargeDict."""
 
-    def __init__(self, limit_bytes: int) -> None:
-        self.size_bytes = 0  # of the objects, without the text of their strings
+    def __init__(self, workspace: Workspace, limit_bytes: int, stand_ins: bool) -> None:
+        self._workspace = workspace
+        self._stand_ins = stand_ins
+        self._size_bytes = 0  # of the objects, without the text of their strings
         self._limit_bytes = max(limit_bytes, 4 * MIB)  # a low limit must not refuse every ordinary body
         self._value_count = 0
-        self._large: list[list[Any] | dict[str, Any]] = []
         self._text = memoryview(b"")
         self._what = ""
+        self._lazy_lists = False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """In steps, since Python would free millions of objects in one."""
-        while error:
-            traceback.clear_frames(error.__traceback__)
-            error = error.__context__
-        for container in reversed(self._large):
-            while container:
-                if isinstance(container, list):
-                    del container[-_FREED_AT_ONCE:]
-                else:
-                    container.popitem()
-
-    def decode(self, data: Text, what: str) -> Any:
+    def decode(self, data: Text, what: str, lazy_lists: bool = False) -> Any:
+        """With `lazy_lists`, a long list is checked and then kept as text, in a LazyList."""
+        self._lazy_lists = lazy_lists
         self._text = memoryview(data)
         self._what = what
+        if not data:
+            raise HttpError(f"{what} is empty; send JSON, like {{}}")
         beginning = bytes(self._text[:4])
         if not (encoding := json.detect_encoding(beginning)).startswith("utf-8"):
             raise HttpError(f"{what} is {encoding.upper()}; send JSON as UTF-8")
         start = len(codecs.BOM_UTF8) if beginning.startswith(codecs.BOM_UTF8) else 0
         if _FORM_FIELD.match(self._text, start):
             raise HttpError(f'{what} is form-encoded, like a=1; send JSON, like {{"a": 1}}')
+        self._workspace.take(len(data))  # for the text of its strings
         try:
             if len(data) <= WINDOW_BYTES:
                 text = bytes(self._text[start:])
-                self._count(text)
+                self._count(text, is_kept=True)
                 return self._parse(text, start)
             value, end = self._value(start, 0)
             if (end := self._skip_space(end)) < len(data):
                 raise self._invalid("Extra data", end)
             return value
         except RecursionError:
-            raise HttpError(f"{what} nests too deeply") from None
+            raise self._too_deep() from None
 
     def _value(self, start: int, depth: int) -> tuple[Any, int]:
         """As the next two methods, it returns the value and where its text ends."""
@@ -97,34 +93,45 @@ class Decoder:
 
     def _container(self, start: int, depth: int) -> tuple[Any, int]:
         if depth > _MAX_DEPTH:
-            raise RecursionError
+            raise self._too_deep()
         opener = self._byte_at(start)
         closer = b"]" if opener == b"[" else b"}"
-        container: list[Any] | dict[str, Any] = [] if opener == b"[" else {}
-        self._large.append(container)
+        container = self._new_container(opener)
         position = self._skip_space(start + 1)
         if self._byte_at(position) == closer:
-            return container, position + 1
+            return self._finished(container), position + 1
         while True:
-            items, position = self._items(position, opener, closer, depth)
-            self._add(container, items)
-            position = self._skip_space(position)
+            position = self._skip_space(self._add_items(container, position, depth))
             separator = self._byte_at(position)
             if separator == closer:
-                return container, position + 1
+                return self._finished(container), position + 1
             if separator != b",":
                 raise self._invalid("Expecting ',' delimiter", position)
             position = self._skip_space(position + 1)
 
-    def _string(self, start: int) -> tuple[str, int]:
-        parts = []
+    def _string(self, start: int) -> tuple[Any, int]:
+        end = start
+
+        def texts() -> Iterator[str]:
+            nonlocal end
+            for text, position in self._string_windows(start):
+                end = position
+                yield text
+
+        try:
+            string = text_of(texts()) if self._stand_ins else "".join(texts())
+        except UnicodeEncodeError:
+            raise self._invalid("A string has a lone surrogate, so is not Unicode", end) from None
+        return string, end
+
+    def _string_windows(self, start: int) -> Iterator[tuple[str, int]]:
         position = start + 1
         while True:
             window = bytes(self._text[position : position + WINDOW_BYTES])
             masked = _without_escaped_quotes(window)
             if (length := masked.find(b'"')) >= 0:
-                parts.append(self._parse(b'"%b"' % window[:length], position))
-                return "".join(parts), position + length + 1
+                yield self._parse(b'"%b"' % window[:length], position), position + length + 1
+                return
             if len(window) < WINDOW_BYTES:
                 raise self._invalid("Unterminated string", start)
             length = _whole_characters(masked)
@@ -132,35 +139,70 @@ class Decoder:
             if "\ud800" <= part[-1] <= "\udbff":  # the first of two escapes that make one character
                 part = part[:-1]
                 length -= _LONGEST_ESCAPE
-            parts.append(part)
             position += length
+            yield part, position
 
-    def _items(self, start: int, opener: bytes, closer: bytes, depth: int) -> tuple[Any, int]:
-        """A container's next items: all that end within a window, or else the one that is larger."""
-        window = bytes(self._text[start : start + WINDOW_BYTES])
-        length, structure = _whole_items(window)
-        if length:
-            self._count(structure + b",")
-            return self._parse(opener + window[:length] + closer, start - 1), start + length
-        if opener == b"[":
-            value, end = self._value(start, depth)
-            return [value], end
-        if not window.startswith(b'"'):
+    def _new_container(self, opener: bytes) -> _Container:
+        if opener == b"{":
+            return self._workspace.own(LargeDict())
+        return LazyList() if self._lazy_lists else self._workspace.own([])
+
+    def _add_items(self, container: _Container, start: int, depth: int) -> int:
+        """Adds all that end within a window, or else the one that is larger. Returns where they end."""
+        length, structure = _whole_items(bytes(self._text[start : start + WINDOW_BYTES]))
+        if not length:
+            read = self._pair if isinstance(container, LargeDict) else self._item
+            items, end = read(start, depth)
+            self._add(container, items)
+            return end
+        end = start + length
+        self._count(structure + b",", is_kept=not isinstance(container, LazyList))
+        brackets = b"{%b}" if isinstance(container, LargeDict) else b"[%b]"
+        parse = partial(self._parse_within, brackets, self._text[start:end], start)
+        if isinstance(container, LazyList):
+            self._workspace.take(_PACKED_PER_BYTE * length)
+            container.add(parse, len(parse()))
+        else:
+            self._add(container, parse())
+        return end
+
+    def _item(self, start: int, depth: int) -> tuple[Any, int]:
+        value, end = self._value(start, depth)
+        return [value], end
+
+    def _pair(self, start: int, depth: int) -> tuple[Any, int]:
+        if self._byte_at(start) != b'"':
             raise self._invalid("Expecting property name enclosed in double quotes", start)
         key, end = self._string(start)
+        if not isinstance(key, str):
+            raise HttpError(f"{self._what} has a key that is too long: {key}", 413)
         end = self._skip_space(end)
         if self._byte_at(end) != b":":
             raise self._invalid("Expecting ':' delimiter", end)
         value, end = self._value(end + 1, depth)
         return {key: value}, end
 
-    def _add(self, container: list[Any] | dict[str, Any], items: Any) -> None:
-        if isinstance(container, list):
-            container.extend(items)
-        elif repeated := container.keys() & items.keys():
+    def _add(self, container: _Container, items: Any) -> None:
+        if isinstance(container, LazyList):
+            container.add(lambda: items, len(items))
+            return
+        if isinstance(container, LargeDict) and (repeated := container.shared_keys(items)):
             raise self._repeated(min(repeated))
-        else:
-            container.update(items)
+        container.extend(items)
+
+    def _finished(self, container: _Container) -> Any:
+        if not isinstance(container, LargeDict):
+            return container
+        if not self._stand_ins:
+            while len(container.parts) > 1:
+                container.parts[0].update(container.parts.pop(1))
+        return container.simplest()
+
+    def _parse_within(self, brackets: bytes, items: memoryview, start: int) -> Any:
+        try:
+            return self._parse(brackets % items, start - 1)
+        except RecursionError:  # a LazyList calls this again, from a deeper stack
+            raise self._too_deep() from None
 
     def _parse(self, text: bytes, start: int) -> Any:
         if text.startswith(b'"') or b"{" not in text:
@@ -180,18 +222,23 @@ class Decoder:
         except ValueError as error:
             raise HttpError(f"{self._what} has a number that is too large: {error}") from None
 
-    def _count(self, structure: bytes) -> None:
+    def _count(self, structure: bytes, is_kept: bool) -> None:
         counts = {mark: structure.count(mark) for mark in _BYTES_OF_MARK}
         self._value_count += counts[b","] + 3 * (counts[b"["] + counts[b"{"])
-        self.size_bytes += sum(counts[mark] * size for mark, size in _BYTES_OF_MARK.items())
         if self._value_count > _MAX_VALUES:
             raise HttpError(f"{self._what} has over {_MAX_VALUES:,} values; send tensors as binary data", 413)
-        if self.size_bytes > self._limit_bytes:
+        if is_kept:
+            self._take(sum(counts[mark] * size for mark, size in _BYTES_OF_MARK.items()))
+
+    def _take(self, size_bytes: int) -> None:
+        self._size_bytes += size_bytes
+        if self._size_bytes > self._limit_bytes:
             raise HttpError(
                 f"decoded, {self._what} would take more than http.max_held allows "
                 f"({format_size(self._limit_bytes)}); send tensors as binary data",
                 413,
             )
+        self._workspace.take(size_bytes)
 
     def _byte_at(self, position: int) -> bytes:
         return bytes(self._text[position : position + 1])
@@ -203,6 +250,9 @@ class Decoder:
 
     def _invalid(self, problem: str, position: int) -> HttpError:
         return HttpError(f"{self._what} is not valid JSON: {problem}, near byte {position}")
+
+    def _too_deep(self) -> HttpError:
+        return HttpError(f"{self._what} nests too deeply")
 
     def _repeated(self, key: str) -> HttpError:
         return HttpError(f"{self._what} has the key {brief(key)} twice in one object")
