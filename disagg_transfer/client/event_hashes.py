@@ -5,7 +5,8 @@ from typing import Any
 
 import xxhash
 
-from disagg_transfer.payload.format import Stored, read_manifest
+from disagg_transfer.limits import INLINE_BYTES
+from disagg_transfer.payload.format import Stored, read_manifest, section_sizes
 
 _STEPS_KEPT = 16384  # past these, a difference shows only once both sequences are equally long
 
@@ -17,9 +18,7 @@ class EventHashes:
         self._steps = array("Q")  # what it was after each of the first values
 
     def add(self, packed: bytes) -> None:
-        data = memoryview(packed)
-        manifest, *_ = read_manifest(lambda start, size: data[start : start + size], len(data), limited=True)
-        self._hash = xxhash.xxh3_64_intdigest(f"{self._hash} {_spelled(manifest, data)}".encode())
+        self._hash = xxhash.xxh3_64_intdigest(f"{self._hash} {_identity(memoryview(packed))}".encode())
         self.length += 1
         if self.length <= _STEPS_KEPT:
             self._steps.append(self._hash)
@@ -29,6 +28,20 @@ class EventHashes:
         if other.length == self.length:
             return other._hash == self._hash
         return other.length > _STEPS_KEPT or other._hash == self._steps[other.length - 1]
+
+
+def _identity(data: memoryview) -> str:
+    """To spell out a large manifest would hold the event loop up, so there the order of keys counts."""
+
+    def read(start: int, size: int) -> memoryview:
+        return data[start : start + size]
+
+    if len(data) > INLINE_BYTES:
+        _, manifest_size = section_sizes(read, len(data))
+        if manifest_size > INLINE_BYTES:
+            return xxhash.xxh3_128_hexdigest(data)
+    manifest, *_ = read_manifest(read, len(data), limited=True)
+    return _spelled(manifest, data)
 
 
 def _spelled(node: Any, data: memoryview) -> str:

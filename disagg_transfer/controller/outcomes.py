@@ -23,7 +23,10 @@ from disagg_transfer.wire.common import PHASES, Failure, Observer, Violation
 
 log = logging.getLogger(__name__)
 
-_NOT_WATCHED = "it streamed its answer and its result is empty, and `run` receives no events; use `submit`"
+_NOT_WATCHED = (
+    "it streamed its answer and its result is empty, and `run` receives no events; "
+    "use `submit`, or over HTTP `generate_stream`"
+)
 _DAMAGE_BESIDE_INPUTS = ("bad_cache", "bad_pages", "bad_message")
 _HANDED_BACK = Failure("failed", "the job was handed back", kind="worker_lost")
 

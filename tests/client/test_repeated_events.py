@@ -128,6 +128,13 @@ def test_a_reader_that_was_told_of_a_restart_is_not_told_again_when_it_turns_to_
     assert reader.read(restarts=True) == []
 
 
+def test_an_event_with_a_large_manifest_is_compared_too():
+    numbers = [0.5] * 10_000
+    assert having_read("b", numbers).emit("b", 2, numbers, "end").read() == [("b", 1, "end")]
+    with pytest.raises(Restarted):
+        having_read("b", numbers).emit("b", 2, [*numbers[1:], 1.5]).read()
+
+
 def test_equal_values_are_repeats_whatever_the_order_of_their_keys():
     items = [("x", np.arange(3)), (7, {"p": float("nan"), "q": 1 << 20000}), ("long", "y" * 2000)]
     reader = having_read("b", dict(items))
