@@ -88,7 +88,7 @@ class ControllerCore:
             graph, generations, requests, placements, buffer, grants, clock, ids, outbox
         )
         self.outcomes = outcomes = Outcomes(scheduler, placements, health, outbox, observer)
-        self._nesting = nesting = Nesting(placements, scheduler)
+        self._nesting = nesting = Nesting(config, placements, scheduler)
         self._rejoining = Rejoining(workers)
         self.clients = clients = Clients(
             config, graph, requests, workers, buffer, scheduler, outcomes, health, nesting, clock, ids, outbox

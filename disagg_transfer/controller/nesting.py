@@ -6,6 +6,7 @@ fails. Any other job may or may not be waiting for what it has submitted, so tha
 
 from typing import Any
 
+from disagg_transfer.config import Config
 from disagg_transfer.controller.placement import Placement, fits
 from disagg_transfer.controller.requests import Request
 from disagg_transfer.controller.scheduler import Scheduler
@@ -17,7 +18,8 @@ _NAMED_CALLERS = 3
 
 
 class Nesting:
-    def __init__(self, placements: list[Placement], scheduler: Scheduler) -> None:
+    def __init__(self, config: Config, placements: list[Placement], scheduler: Scheduler) -> None:
+        self._config = config
         self._placements = placements
         self._scheduler = scheduler
         self._nested: list[Request] = []  # the oldest first
@@ -29,7 +31,11 @@ class Nesting:
             for worker in placement.workers:
                 if caller := worker.jobs.get(caller_job):
                     request.caller = caller
-                    request.blocks_caller = blocks_caller
+                    # A program with several places may have other threads that take jobs.
+                    has_one_taker = (
+                        self._config.roles[worker.role.index].handler or worker.registration.concurrency == 1
+                    )
+                    request.blocks_caller = blocks_caller and bool(has_one_taker)
                     self._nested.append(request)
                     return
 

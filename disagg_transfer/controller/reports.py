@@ -125,7 +125,7 @@ def describe_worker(worker: Worker) -> dict[str, Any]:
         "pid": registration.pid,
         "runner_pids": [] if gone else report.runner_pids,
         "concurrency": registration.concurrency,
-        "code": report.code or None,
+        "code": _code_of(worker) or None,
         "loaded_at": report.loaded_at or None,
         "problem": worker.problem,
         **to_builtins((not gone and report.runner_usage) or RunnerUsage()),
@@ -207,3 +207,10 @@ def _spans(job: Assignment, began: float, now: float) -> list[dict[str, Any]]:
         spans.append({"phase": phase, "start_s": start_s, "duration_s": duration_s})
         start_s += duration_s
     return spans
+
+
+def _code_of(worker: Worker) -> str:
+    """Its last report may be from before a reload."""
+    if worker.loaded and worker.serves:
+        return worker.loaded[max(worker.serves)].code
+    return worker.report.code

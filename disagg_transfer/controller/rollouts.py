@@ -283,7 +283,7 @@ class Rollouts:
             log.info(
                 "worker %s has reloaded, and runs code %s", worker.name, worker.loaded[rollout.version].code
             )
-        self._end(None)
+        self._end(None if rollout.workers else Failure("config", _NO_WORKER))
         return True
 
     def _leave_out(self, rollout: Rollout, worker: Worker, problem: str) -> None:
@@ -300,12 +300,16 @@ class Rollouts:
                 "Every role had loaded the new code, so the other workers run it. This one keeps trying."
             )
         elif rollout.call.in_place:
-            outcome = "The workers that had stopped their runners go back to the old code."
+            outcome = (
+                "The workers that had stopped their runners go back to the old code. "
+                "A `command` whose files have changed cannot, and stays down until a reload succeeds."
+            )
         else:
             outcome = "Nothing has changed: the old runners go on."
         message = sendable(f"the reload stopped at {worker.name}: {problem}\n{outcome}")
         log.error("%s", message)
-        self._next_rescue_at = self._clock.now + _RESCUE_AGAIN_S
+        if worker.state != "gone":  # else the code is not at fault, and its successor may need a reload
+            self._next_rescue_at = self._clock.now + _RESCUE_AGAIN_S
         self._end(Failure("config", message))
 
     def _end(self, failure: Failure | None) -> None:

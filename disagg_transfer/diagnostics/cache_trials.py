@@ -4,6 +4,7 @@ The model's next token is a checksum of every byte that it reads, so any damage 
 """
 
 import logging
+import time
 import zlib
 from collections import Counter
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ _MOST_REQUESTS_AN_INJECTION = 200
 class _Attempt:
     request_id: str
     failed: bool = False
+    _began: float = field(default_factory=time.perf_counter)
 
 
 @dataclass

@@ -51,8 +51,7 @@ class Runner:
             if not self._handled:
                 faulthandler.register(LAST_WORDS_SIGNAL, 2, chain=True)
                 sources = Sources(folder)
-                sources.read_imported()
-                sources.fix_version()
+                sources.fix_version(with_main=True)
                 sources.take_over_imports()
         self._connection = daemon.connect(self._attach, timeout_s)
         self._reattaching = threading.Lock()

@@ -1,14 +1,16 @@
 """Keeps a runner on the version of the user's code that it was started for, whatever is edited later.
 
 The first runners of a version read the user's modules from disk: those that they import while they load, and
-those that an `import` inside a function could bring in later. They hand the text to their daemon, which gives
-it to every runner that it restarts. A module that was not foreseen is imported only if its file is unchanged.
+those that could be imported later. They hand the text to their daemon, which gives it to every runner that it
+restarts. A module that was not foreseen is imported only if its file is unchanged.
 """
 
 import ast
 import contextlib
+import io
 import linecache
 import math
+import multiprocessing.spawn
 import os
 import sys
 import time
@@ -17,12 +19,15 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import cache_from_source, decode_source, resolve_name, spec_from_file_location
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
 from disagg_transfer.runner.locator import tell_own_daemon
 from disagg_transfer.wire.local import SourceFile, SourcesRead
 
 _INSTALLED = {"site-packages", "dist-packages"}
 _IMPORT_FUNCTIONS = ("import_module", "__import__")
+_ANY_MODULE = "*"  # what an import of a computed name could bring in
+_FILES_PER_MESSAGE = 50
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 _OWN_PACKAGE = os.path.join(Path(__file__).parents[1], "")
 
@@ -36,7 +41,7 @@ class _Loader(SourceFileLoader):
         code = super().get_code(fullname) if self._has_good_bytecode() else None
         code = code or self.source_to_code(self._text, self.path)
         # Tracebacks, and compilers such as Triton's, read the text through this cache.
-        lines = decode_source(self._text).splitlines(keepends=True)
+        lines = io.StringIO(decode_source(self._text)).readlines()  # splitlines also splits at form feeds
         linecache.cache[self.path] = len(self._text), None, lines, self.path
         return code
 
@@ -74,30 +79,57 @@ class Sources:
         return list(map(os.fsencode, [*self._by_path, *stems, *(f"{stem}.py" for stem in stems)]))
 
     def take_over_imports(self) -> None:
+        """Also in the processes that `multiprocessing` spawns, which import everything anew."""
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        prepare = multiprocessing.spawn.get_preparation_data
 
-    def read_imported(self) -> None:
-        """For a program, whose first imports are over by the time that it attaches."""
+        def prepare_with_sources(name: str) -> dict[str, Any]:
+            return prepare(name) | {"disagg_transfer": self}
+
+        multiprocessing.spawn.get_preparation_data = prepare_with_sources
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Runs in such a process, before it imports any of the user's modules."""
+        vars(self).update(state)
+        self.take_over_imports()
+
+    def fix_version(self, with_main: bool = False) -> None:
+        """Call once the model has loaded. The daemon refuses text that differs from an earlier runner's."""
+        read = self._read_what_others_imported(with_main)
+        if self._read_at == math.inf:
+            self._read_ahead()
+            self._read_at = time.time()
+            read = list(self._by_path.values())
+        for start in range(0, len(read), _FILES_PER_MESSAGE):
+            tell_own_daemon(SourcesRead(read[start : start + _FILES_PER_MESSAGE]))
+
+    def _read_what_others_imported(self, with_main: bool) -> list[SourceFile]:
+        """Modules that were loaded by path, by another import hook, or before a program attached."""
+        read = []
         for name, module in list(sys.modules.items()):
             with contextlib.suppress(OSError, AttributeError):
-                file = object.__getattribute__(module, "__dict__").get("__file__")  # wakes no lazy module
-                is_source = isinstance(file, str) and (name == "__main__" or file.endswith(".py"))
-                if is_source and (name == "__main__" or self._has(name, file)):
-                    self._read(name, os.path.abspath(file))
+                attributes = object.__getattribute__(module, "__dict__")  # wakes no lazy module
+                file = attributes.get("__file__")
+                if not isinstance(file, str) or isinstance(attributes.get("__loader__"), _Loader):
+                    continue
+                is_main = with_main and name == "__main__"
+                if is_main or (file.endswith(".py") and self._has(name, file)):
+                    read.append(self._read(name, os.path.abspath(file)))
+        return read
 
-    def fix_version(self) -> None:
-        """Call once the model has loaded."""
-        if self._read_at != math.inf:
-            return
+    def _read_ahead(self) -> None:
         unsearched = list(self._by_path.values())
+        searched_names = set()
         while unsearched:
             for name in _imports_in(unsearched.pop()):
-                for module, file in _files_behind(name):
+                if name in searched_names:
+                    continue
+                searched_names.add(name)
+                found = _modules_in(self._folders[0]) if name == _ANY_MODULE else _files_behind(name)
+                for module, file in found:
                     if file not in self._by_path and self._has(module, file):
                         with contextlib.suppress(OSError):
                             unsearched.append(self._read(module, file))
-        self._read_at = time.time()
-        tell_own_daemon(SourcesRead(list(self._by_path.values())))
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
@@ -118,6 +150,8 @@ class Sources:
         if is_users:
             reason = f"{file} was written after this worker's code was loaded; `reload` brings it in"
             raise ModuleNotFoundError(reason, name=name)
+        if spec is None and any(module.startswith(f"{name}.") for module in self._by_module):
+            return ModuleSpec(name, None, is_package=True)  # a folder with no __init__.py, which has gone
         if spec is None:
             self._last_miss = name, list(sys.path if path is None else path)
         return spec
@@ -164,9 +198,22 @@ def _imports_in(source: SourceFile) -> Iterator[str]:
                 func=ast.Name(id=function) | ast.Attribute(attr=function), args=[ast.Constant(str(name)), *_]
             ) if function in _IMPORT_FUNCTIONS:
                 names = [name]
+            case ast.Call(func=ast.Name(id=function) | ast.Attribute(attr=function)):
+                names = [_ANY_MODULE] if function in _IMPORT_FUNCTIONS else []
         for name in names:
             with contextlib.suppress(ImportError):
                 yield resolve_name(name, package)
+
+
+def _modules_in(folder: str, package: str = "") -> Iterator[tuple[str, str]]:
+    """With their files. It goes no deeper than a folder without modules, which may hold a dataset."""
+    paths = [path for path in Path(folder).glob("*") if path.name.removesuffix(".py").isidentifier()]
+    files = [path for path in paths if path.suffix == ".py"]
+    for file in files:
+        yield (package + file.stem).removesuffix(".__init__"), str(file)
+    for path in paths if files or not package else ():
+        if path.is_dir() and not path.is_symlink():
+            yield from _modules_in(str(path), f"{package}{path.name}.")
 
 
 def _files_behind(name: str) -> Iterator[tuple[str, str]]:

@@ -40,10 +40,12 @@ def test_a_request_is_shed_whole_and_only_for_another_s_sake(chain, others, expe
     jobs = spread(chain, "long", 200, timeout_s=5)
     for index in range(others):
         spread(chain, str(index), 1, timeout_s=4)
-    for _ in range(3):
+    for _ in range(8):
         chain.tell("b-0", Started(jobs[0].job))
         chain.now += 0.1
         jobs += of_type(Assign, chain.finish("b-0", jobs.pop(0)))
+    chain.core.placements[1].is_overloaded = True  # as once a deadline has passed
+    chain.now += 0.1
     chain.core.wake(chain.now)
     assert chain.core.requests.outcomes == expected
 

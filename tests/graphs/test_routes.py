@@ -78,7 +78,7 @@ def test_parts_reach_the_join_in_order(diamond, count, size):
             job.finish({"part": job.part, "data": job.inputs["data"]})
     diamond.take("c").finish({"x": 1})
     d = diamond.take("d")
-    assert list(d.inputs) == ["x"] and [each["part"] for each in d.sources["b"]] == list(range(count))
+    assert d.inputs["x"] == 1 and [each["part"] for each in d.sources["b"]] == list(range(count))
     assert all(
         np.array_equal(got["data"], sent["data"]) for got, sent in zip(d.sources["b"], parts, strict=True)
     )

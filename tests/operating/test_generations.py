@@ -15,10 +15,14 @@ from tests.runner.helpers import in_background
 from tests.support.cluster import PATIENCE_S, Cluster, role, wait_until
 
 ROLES = """
-import importlib, inspect, os, time
+import importlib, inspect, multiprocessing, os, time
 from pathlib import Path
 
 FACTOR = {factor}
+
+
+def factor():
+    return FACTOR
 
 
 class Step:
@@ -40,6 +44,9 @@ class Step:
             output["late"] = [late.FACTOR, inspect.getsource(late)]
         if name := job.params.get("unforeseen"):
             output["late"] = importlib.import_module(name).FACTOR
+        if job.params.get("spawn"):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                output["late"] = pool.apply(factor)
         return output
 
     def flush(self):
@@ -186,8 +193,24 @@ def test_a_module_that_nothing_foretold_is_imported_only_if_it_is_unchanged(shar
     edit(shared)
     os.kill(runner_pids(shared)["divide-0"][0], signal.SIGKILL)
     assert ask(shared, "divide-0", unforeseen="unforeseen")["late"] == shared.factor
-    with pytest.raises(RequestFailed, match=r"unforeseen\.py was written after .* `reload`"):
-        ask(shared, "divide-1", unforeseen="unforeseen")
+    assert ask(shared, "divide-1", unforeseen="unforeseen")["late"] == shared.factor
+    (shared.folder / "new.py").write_text("FACTOR = 0\n")
+    with pytest.raises(RequestFailed, match=r"new\.py was written after .* `reload`"):
+        ask(shared, "divide-1", unforeseen="new")
+
+
+def test_a_spawned_process_imports_the_runners_version(shared):
+    edit(shared)
+    assert ask(shared, spawn=True)["late"] == shared.factor
+
+
+def test_a_worker_waits_after_an_edit_to_a_module_whose_name_is_computed(shared):
+    (shared.folder / "unforeseen.py").write_text("FACTOR = 0\n")
+    shared.kill("divide-1")
+    shared.start_worker("divide", "divide-1")
+    wait_until(lambda: "gets no job until a `reload`" in (shared.worker("divide-1").get("problem") or ""))
+    edit(shared, shared.factor)
+    shared.client.reload()
 
 
 def test_the_code_covers_late_imports_and_options(shared):

@@ -31,7 +31,9 @@ class Runner(Process):
         self.attach = local.Attach(SERVICE_VERSION, rank, self.world.chance(0.8), self._is_async)
         self.attach.runner_set = runner_set
         self.attach.code = code
-        self.attach.groups_jobs = bool(self._role.batch) and not self._is_async and self._index % 2 == 0
+        self.attach.groups_jobs = (
+            bool(self._role.batch) and not self._is_async and self._index in self.world.keyed_roles
+        )
         self._unbegun = {}
         self.outlet.send(self.attach)
 

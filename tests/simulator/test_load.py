@@ -25,6 +25,7 @@ def calm_pipeline(*roles, work_s, size=100, small=None, **sections):
     """No fault comes unasked. `small` has the settings in which each role's replica 1 differs."""
     world = World(1)
     world.stormy = world.has_faults = world.mostly_inline = False
+    world.keyed_roles = ()
     world.work_s, world.size, world.delay_s = work_s, lambda: size, lambda: 0.0002
     config = parse_config(
         {

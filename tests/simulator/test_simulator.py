@@ -44,15 +44,14 @@ def test_the_promises_hold_through_storms_that_reach_every_path(first):
     assert set(seen) >= {"head start", "forgotten", "written after a piece", "failed after a piece"}
     assert set(seen) >= {"batched", "deferred", "alone", "affinity_hit"}
     assert set(seen) >= {"misfit edit", "loaded beside", "reloaded in place", "undrained when drained"}
-    assert first or set(seen) >= {"uploaded", "not_started after a piece"}  # rarer
-    assert first != 100 or "missing after a piece" in seen
+    assert "start_over" in seen
 
 
 @pytest.mark.parametrize(
-    "seed", [4285, 4605, 110], ids=["cancelled jobs behind a starved one", "a long queue", "a starved batch"]
+    ("seed", "path"), [(107, "uploaded"), (27, "not_started after a piece"), (36, "missing after a piece")]
 )
-def test_full_memory_is_resolved_in_time(seed):
-    assert simulate(seed)["start_over"]
+def test_the_promises_hold_on_a_rare_path(seed, path):
+    assert simulate(seed)[path]
 
 
 def test_a_rank_may_die_before_the_other_has_attached():
@@ -152,7 +151,7 @@ def test_it_fails_if_a_request_may_change_its_generation(monkeypatch):
 
     monkeypatch.setattr(Scheduler, "advance", bind_anew)
     with pytest.raises(AssertionError, match="mixes two versions"):
-        simulate_until_it_fails(range(3, 900, 3))  # those with reloads
+        simulate_until_it_fails(range(24, 900, 3))  # those with reloads
 
 
 def test_it_fails_if_joins_may_deadlock(monkeypatch):

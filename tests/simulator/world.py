@@ -32,6 +32,7 @@ class World:
         self.random = random.Random(seed)
         self.now = 0.0
         self.stormy = self.has_faults = True  # faults happen now, and at all
+        self.keyed_roles = range(0, 64, 2)  # whose batches have a `batch_key`
         self.damages = False  # among them, wrong bytes
         self.mostly_inline = self.chance(0.2)  # which has jobs sent ahead
         self.uneven = False  # a few jobs take hundreds of times as long as the others

@@ -29,6 +29,8 @@ from disagg_transfer.daemon.io.unix import UnixLink, UnixListener
 from disagg_transfer.daemon.memory.layout import Layout, commits_lazily
 from disagg_transfer.daemon.outbox import NOTICE_WAITS_S
 from disagg_transfer.engine import Engine, check_host
+from disagg_transfer.engine.finding import require
+from disagg_transfer.engine.host import check_needs
 from disagg_transfer.errors import ConfigError, DisaggError, ProtocolError
 from disagg_transfer.limits import BACKLOG_BYTES
 from disagg_transfer.service import Service
@@ -128,6 +130,10 @@ class DaemonServer:
         )
         stack.callback(self._listener.close)
         transport, cuda = config.transfer.transport, role.pool_device == "cuda"
+        if cuda:  # before the pools are allocated, which would say less about what is missing
+            require(
+                check_needs(transport=transport, rdma_device=options.rdma_device, locked_bytes=0, cuda=True)
+            )
         pools = place_of_pools(role, options, transport)
         if cuda and options.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = options.gpus[0]  # the pools' GPU; runners get their own
@@ -388,6 +394,8 @@ class DaemonServer:
         if self._supervisor is None:
             return True
         visitor = self._visitors.get(link.id)
+        if visitor is None and not isinstance(message, local.Attach):
+            return True  # which counts it as a bad message
         if visitor is None:
             role = self.core.me.role
             what = "handler" if role.handler else "command"

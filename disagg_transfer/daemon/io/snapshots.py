@@ -31,8 +31,9 @@ def reread(config: Config, role: RoleConfig) -> RoleConfig:
 class Snapshot:
     """One version of a role's code, as its first runners read it."""
 
-    def __init__(self, role: RoleConfig) -> None:
+    def __init__(self, role: RoleConfig, previous: "Snapshot | None" = None) -> None:
         self.role = role
+        self._previous_files = previous.files if previous else {}
         self.files: dict[bytes, SourceFile] = {}
         self.code = ""  # a digest, once it has loaded
         self.read_at: float | None = None  # likewise
@@ -45,7 +46,9 @@ class Snapshot:
             if self.files.setdefault(file.path, file).text != file.text:
                 return f"{os.fsdecode(file.path)} has changed since other runners of this worker read it"
             # A program tells of its files when it attaches, which may be minutes after it imported them.
-            if self.role.command and not self.code and _changed_at(file.path) > self._begun_at:
+            # But one that it generates at each start has the text that it had the last time.
+            is_new = self._previous_files.get(file.path) != file
+            if self.role.command and not self.code and is_new and _changed_at(file.path) > self._begun_at:
                 self._unseen = file.path
         return None
 
@@ -55,6 +58,7 @@ class Snapshot:
             texts = sorted((file.module, xxh3_64_hexdigest(file.text)) for file in self.files.values())
             self.code = xxh3_64_hexdigest(repr((_keys_of(self.role), texts)).encode())[:8]
             self.read_at = time.time()
+            self._previous_files = {}
 
     def changed_file(self) -> str | None:
         for file in self.files.values():

@@ -110,9 +110,12 @@ class Supervisor:
 
     def load(self, command: LoadRunners) -> None:
         kept = command.kept_snapshots
+        previous = next(reversed(self._snapshots.values()), None)
         self._snapshots = {id: each for id, each in self._snapshots.items() if id in kept and each.code}
         try:
-            snapshot = self._snapshots.get(command.snapshot) or Snapshot(reread(self._config, self._role))
+            snapshot = self._snapshots.get(command.snapshot) or Snapshot(
+                reread(self._config, self._role), previous
+            )
         except ConfigError as error:
             self._hooks.complete(command.id, sendable(str(error)))
             return
