@@ -1,6 +1,5 @@
 """One request's events: those that wait to be read, and what a role's next attempt has to repeat."""
 
-import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -12,7 +11,6 @@ from disagg_transfer.payload.small import unpack_value
 from disagg_transfer.wire import client as wire
 
 _OVERHEAD_BYTES = 200
-_ACKNOWLEDGE_EVERY_S = 1.0  # or the controller takes a slow reader for one that has stopped
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +51,6 @@ class Events:
         self._welcome: wire.Welcome | None = None
         self._unread: deque[wire.Event] = deque()
         self._unread_bytes = self._owed_bytes = 0
-        self._acknowledged_at = time.monotonic()
         self._lost = self._succeeded = False
         self._arrived: dict[str, int] = {}  # by role: the highest attempt
         self._floors: dict[str, int] = {}  # by role: what is added to the controller's count
@@ -79,14 +76,15 @@ class Events:
         self._unread.append(event)
         self._unread_bytes += _size(event)
 
+    @property
+    def is_paced(self) -> bool:
+        return bool(self._welcome and self._welcome.paced)
+
     def acknowledge(self, ahead_bytes: float) -> int:
         """How many bytes to tell the controller of, if they are worth a message. Some may be unread."""
         size = self._owed_bytes - (0 if self._lost else int(max(self._unread_bytes - ahead_bytes, 0)))
-        now = time.monotonic()
-        least = 1 if now >= self._acknowledged_at + _ACKNOWLEDGE_EVERY_S else CLIENT_WINDOW_BYTES // 8
-        if size < least or not (self._welcome and self._welcome.paced):
+        if size < CLIENT_WINDOW_BYTES // 8 or not self.is_paced:
             return 0
-        self._acknowledged_at = now
         self._owed_bytes -= size
         return size
 

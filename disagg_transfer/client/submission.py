@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from disagg_transfer.telemetry.tracing import Tracing
 
 _READER_PATIENCE_S = 2.0
+_SIGN_OF_READING_S = 1.0  # or the controller takes a slow reader for one that has stopped
 _MAPPING = dict, Mapping  # the first is far quicker to test for
 
 
@@ -89,6 +90,7 @@ class Submission:
         self.awaits_restart = False  # an event was damaged, so none counts until the request is accepted anew
         self._readers: set[object] = set()  # open iterators over its events
         self._result_waiters, self._read_at = 0, 0.0
+        self._acknowledged_at = time.monotonic()
         self._waiters: list[asyncio.Future[None]] = []
         self.span = caller.tracing.begin(self.request_id) if caller.tracing else None
 
@@ -201,7 +203,11 @@ class Submission:
         has_paused = time.monotonic() > self._read_at + _READER_PATIENCE_S
         is_reading = self._readers and not (has_paused and self._result_waiters)
         size = self.events.acknowledge(has_paused * BACKLOG_BYTES / 2 if is_reading else math.inf)
-        return wire.Read(self.token, size) if size and not self.over else None
+        reads_slowly = self.events.is_paced and self._read_at > self._acknowledged_at + _SIGN_OF_READING_S
+        if self.over or not (size or reads_slowly):
+            return None
+        self._acknowledged_at = time.monotonic()
+        return wire.Read(self.token, size)
 
     def result(self) -> dict[str, Any]:
         """Call once it is over, from any thread."""

@@ -40,7 +40,7 @@ def test_a_request_is_shed_whole_and_only_for_another_s_sake(chain, others, expe
     jobs = spread(chain, "long", 200, timeout_s=5)
     for index in range(others):
         spread(chain, str(index), 1, timeout_s=4)
-    for _ in range(8):
+    for _ in range(20):
         chain.tell("b-0", Started(jobs[0].job))
         chain.now += 0.1
         jobs += of_type(Assign, chain.finish("b-0", jobs.pop(0)))

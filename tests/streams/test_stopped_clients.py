@@ -1,7 +1,9 @@
 """A client that is stopped in the middle of its events."""
 
 import sys
+import time
 
+from disagg_transfer.controller.unread_streams import UNREAD_FOR_S
 from tests.support.cluster import PATIENCE_S, role, wait_until
 
 READER = """
@@ -23,3 +25,18 @@ def test_it_holds_up_no_other_caller_and_gets_all_its_events_later(cluster):
     cluster.thaw("reader")
     assert cluster.processes["reader"].wait(PATIENCE_S) == 0
     assert "read 60" in cluster.log("reader")
+
+
+def test_one_that_reads_slowly_keeps_its_place(cluster):
+    cluster.start(role("only", "tests.streams.waiting_roles:stream_noise"))
+    events = cluster.client.submit({}, params={"events": 2500}).events()
+    next(events)
+    other = cluster.client.submit({}, params={"events": 0})
+    slow_until = time.monotonic() + UNREAD_FOR_S + 3
+    count = 1
+    for _ in events:
+        count += 1
+        if time.monotonic() < slow_until:
+            time.sleep(0.1)
+    assert count == 2500
+    other.result(PATIENCE_S)

@@ -1,6 +1,7 @@
 """Programs that the manual allows, and that wait for each other."""
 
 import itertools
+import os
 
 from disagg_transfer import AsyncClient, Client, Route
 
@@ -31,6 +32,11 @@ def stream_megabytes(job):
     for _ in range(job.params["events"]):
         yield bytes(1_000_000)
     return {"events": job.params["events"]}
+
+
+def stream_noise(job):
+    for _ in range(job.params["events"]):
+        yield os.urandom(4800)
 
 
 def call_itself(job):
