@@ -62,4 +62,4 @@ def test_what_is_announced_as_staged_is_final(monkeypatch, name):
     )
     slot, seen = stale_slot(packer.lay_out()), []
     shares.write(packer, memoryview(slot), 7, hashed=False, on_staged=lambda size: seen.append(slot[:size]))
-    assert len(seen[0]) == 4 * MIB and all(map(packer.to_bytes(7).startswith, seen))
+    assert len(seen[0]) == 4 * MIB and all(map(bytes(packer.to_bytes(7)).startswith, seen))
