@@ -155,7 +155,7 @@ class Reconciling:
                 continue
             elif not any(request.attempts) and not self._recall_jobs(request):
                 self._scheduler.start_over(request)  # nothing has run, so nothing is lost
-            elif self._is_stranded(request):
+            elif self._is_stranded(request) or self._blocks_a_reload(request):
                 log.info("starting over: its generation is gone", extra=about(request.id))
                 self._scheduler.start_over(request)
             else:
@@ -189,6 +189,16 @@ class Reconciling:
             if task and not will_come and not placement.may_serve(task):
                 return True
         return False
+
+    def _blocks_a_reload(self, request: Request) -> bool:
+        """A reload waits for old runners to close, while a role that this request needs may wait for that."""
+        assert request.versions
+        return self.coming_version is not None and any(
+            tasks[0].state in ("blocked", "queued")
+            and self._is_reloaded(role)
+            and not self.holders(role, version)
+            for role, (tasks, version) in enumerate(zip(request.tasks, request.versions, strict=True))
+        )
 
     def _reconcile(self, worker: Worker, in_use: set[int]) -> None:
         assert worker.loaded is not None

@@ -54,6 +54,10 @@ def test_the_promises_hold_on_a_rare_path(seed, path):
     assert simulate(seed)[path]
 
 
+def test_a_reload_does_not_wait_for_old_requests_while_a_role_waits_for_that_reload():
+    assert simulate(1044)["survived"]
+
+
 def test_a_rank_may_die_before_the_other_has_attached():
     world, role = World(0), {"name": "a", "ranks": 2, "send_pool": 0, "receive_pool": 0}
     world.stormy, config = False, parse_config({"roles": [role]})
