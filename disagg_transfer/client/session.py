@@ -186,7 +186,7 @@ class Session:
         violation = submission.check_event(event)
         if violation and self._reject(submission, violation, "controller"):
             submission.awaits_restart = True
-            if not self._has_attempts_left(submission):
+            if not self._spend_attempt(submission):
                 self._give_up(
                     submission, RequestFailed(f"an event was damaged: {violation}", "corrupt", event.role)
                 )
@@ -229,13 +229,13 @@ class Session:
             self._settle(submission, data)
 
     def _send_again_or_fail(self, submission: Submission, error: DisaggError) -> None:
-        if self._has_attempts_left(submission):
+        if self._spend_attempt(submission):
             self._send(submission)
         else:
             self._settle(submission, error)
 
-    def _has_attempts_left(self, submission: Submission) -> bool:
-        """After one more that was lost to damage."""
+    def _spend_attempt(self, submission: Submission) -> bool:
+        """On damage. Returns whether another is left."""
         assert self._connection.welcome
         submission.rejections += 1
         return submission.rejections < (submission.max_attempts or self._connection.welcome.max_attempts)
