@@ -12,6 +12,7 @@ from disagg_transfer.controller.outcomes import Outcomes
 from disagg_transfer.controller.tasks import Assignment, Task
 from disagg_transfer.controller.workers import Outbox, Worker
 from disagg_transfer.wire import worker as wire
+from disagg_transfer.wire.common import Confirm, Confirmed, Watched
 
 
 class _Held(Entity):
@@ -27,7 +28,7 @@ class Confirmations:
         self._outbox = outbox
         self.held: dict[int, _Held] = {}  # by the id of the question
 
-    def on_watched(self, worker: Worker, message: wire.Watched) -> None:
+    def on_watched(self, worker: Worker, message: Watched) -> None:
         if job := worker.jobs.get(message.job):
             job.watches_cache = True
 
@@ -40,9 +41,9 @@ class Confirmations:
         id = next(self._ids)
         self.held[id] = _Held(job, done, writers)
         copies.leave_stream(job.task, id, self._outbox, has_successor=False)  # or a writer would wait for it
-        self._outbox += [(writer.worker.peer, wire.Confirm(writer.id, id)) for writer in writers]
+        self._outbox += [(writer.worker.peer, Confirm(writer.id, id)) for writer in writers]
 
-    def on_confirmed(self, worker: Worker, message: wire.Confirmed) -> None:
+    def on_confirmed(self, worker: Worker, message: Confirmed) -> None:
         if held := self.held.get(message.id):
             held.unconfirmed = [each for each in held.unconfirmed if each.id != message.job]
 

@@ -44,6 +44,7 @@ from disagg_transfer.controller.workers import Outbox, Worker, Workers, no_such_
 from disagg_transfer.wire import client as from_client
 from disagg_transfer.wire import worker as from_worker
 from disagg_transfer.wire.common import (
+    Confirmed,
     Failure,
     Fetch,
     Fetched,
@@ -52,6 +53,7 @@ from disagg_transfer.wire.common import (
     Ping,
     Refused,
     Stranger,
+    Watched,
 )
 
 log = logging.getLogger(__name__)
@@ -135,8 +137,8 @@ class ControllerCore:
             from_worker.Streaming: streams.on_streaming,
             from_worker.Received: streams.on_received,
             from_worker.Staging: scheduler.head_starts.on_staging,
-            from_worker.Watched: confirmations.on_watched,
-            from_worker.Confirmed: confirmations.on_confirmed,
+            Watched: confirmations.on_watched,
+            Confirmed: confirmations.on_confirmed,
             from_worker.Done: confirmations.on_done if graph.has_streams else outcomes.on_done,
             from_worker.Ended: outcomes.on_ended,
             from_worker.Checked: outcomes.on_checked,

@@ -52,6 +52,8 @@ from disagg_transfer.pool.segment import Segment
 from disagg_transfer.wire import local, peer, worker
 from disagg_transfer.wire.common import (
     SERVICE_VERSION,
+    Confirm,
+    Confirmed,
     Fetch,
     Fetched,
     Message,
@@ -60,6 +62,7 @@ from disagg_transfer.wire.common import (
     Ping,
     Refused,
     Stranger,
+    Watched,
 )
 
 log = logging.getLogger(__name__)
@@ -217,7 +220,7 @@ class DaemonCore:
             worker.StreamEnded: jobs.on_stream_ended,
             worker.ReaderGone: streams.on_reader_gone,
             worker.Widen: room.on_widen,
-            worker.Confirm: writing.on_confirm,
+            Confirm: writing.on_confirm,
             worker.ClientRead: streams.on_client_read,
             worker.Deliver: deliveries.on_deliver,
             worker.Verdict: deliveries.on_verdict,
@@ -259,8 +262,8 @@ class DaemonCore:
             local.CacheReport: self._on_cache_report,
             local.Emit: writing.on_emit,
             local.Resume: writing.on_resume,
-            local.Watched: writing.on_watched,
-            local.Confirmed: writing.on_confirmed,
+            Watched: writing.on_watched,
+            Confirmed: writing.on_confirmed,
             local.Write: writing.on_write,
             local.Streamed: lambda link, streamed: sets.of_link(link).ranks.tell_others(link, streamed),
             local.Consumed: reading.on_consumed,

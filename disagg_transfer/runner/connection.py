@@ -26,7 +26,7 @@ from disagg_transfer.runner.mappings import Leased, Mappings
 from disagg_transfer.runner.outlet import Outlet
 from disagg_transfer.runner.routing import Router
 from disagg_transfer.wire import local
-from disagg_transfer.wire.common import Failure, Message, Refused, decoder_of
+from disagg_transfer.wire.common import Confirm, Failure, Message, Refused, decoder_of
 from disagg_transfer.wire.unix import FrameReader
 
 log = logging.getLogger(__name__)
@@ -312,7 +312,7 @@ class Connection:
                 flow.chunks += message.chunks
             case local.Credit() if flow := self.flows.get(message.job):
                 flow.credit_bytes = message.total_bytes
-            case local.Confirm():
+            case Confirm():
                 self.flow_of(message.job).confirmations.append(message.id)
             case local.Streamed():
                 self.flow_of(message.job).outcomes.append(message.refusal)

@@ -31,7 +31,7 @@ from disagg_transfer.runner.reading import Chunks, Reader
 from disagg_transfer.runner.slot_view import SlotView
 from disagg_transfer.runner.writing import PackedChunk, PackedOutput, Writer
 from disagg_transfer.wire import local
-from disagg_transfer.wire.common import Failure, Message, Violation, sendable
+from disagg_transfer.wire.common import Confirmed, Failure, Message, Violation, Watched, sendable
 
 if TYPE_CHECKING:
     from disagg_transfer.cache.canary import Budget, CacheCanary
@@ -329,7 +329,7 @@ class Job:
         if connection.caches.canaries and connection.settings.canary_mode == "raise":
             if not self._is_watched:
                 self._is_watched = True
-                connection.outlet.send(local.Watched(self._id))
+                connection.outlet.send(Watched(self._id))
             connection.catch_up()
         self._confirm_pages()
         return self._may_go_on()
@@ -341,7 +341,7 @@ class Job:
             question = flow.confirmations.pop(0)
             self._connection.caches.read_pages_of(self)
             if not self._cancelled:
-                self._connection.outlet.send(local.Confirmed(self._id, question))
+                self._connection.outlet.send(Confirmed(self._id, question))
 
     def _reserve_empty(self, size: int) -> Leased | None:
         try:

@@ -205,6 +205,26 @@ class Ping(Message):
     pass
 
 
+class Watched(Message):
+    """The job's chunks may come from pages of a cache that have yet to be checked."""
+
+    job: Natural
+
+
+class Confirm(Message):
+    """Check all the pages that the job uses. Confirmed answers, or the job fails."""
+
+    job: Natural
+    id: Natural
+
+
+class Confirmed(Message):
+    """From a runner, its pages are sound. From a daemon, those of every rank are."""
+
+    job: Natural
+    id: Natural
+
+
 class Refused(Message):
     """The far end will not work with this peer, or could not read what it sent."""
 

@@ -8,6 +8,8 @@ from disagg_transfer.config.graph import CLIENT, Role
 from disagg_transfer.config.schema import PerturbationConfig
 from disagg_transfer.wire.client import SmallValue
 from disagg_transfer.wire.common import (
+    Confirm,
+    Confirmed,
     Extent,
     Failure,
     Inline,
@@ -20,6 +22,7 @@ from disagg_transfer.wire.common import (
     Refused,
     Seconds,
     Violation,
+    Watched,
 )
 from disagg_transfer.wire.peer import Chunks
 
@@ -193,24 +196,6 @@ class Write(Message):
     job: Natural
     output: Output | None = None  # rank 0's alone has one
     shared: Natural = 0  # the lease, if several ranks write to it
-
-
-class Watched(Message):
-    """The job's chunks may come from pages of a cache that have yet to be checked."""
-
-    job: Natural
-
-
-class Confirm(Message):
-    """Check all the pages that the job uses. If one is damaged, Fail answers, and otherwise Confirmed."""
-
-    job: Natural
-    id: Natural
-
-
-class Confirmed(Message):
-    job: Natural
-    id: Natural
 
 
 class Streamed(Message):

@@ -11,6 +11,8 @@ from disagg_transfer.config.values import exact_size, format_size
 from disagg_transfer.limits import PREFETCHED_JOBS
 from disagg_transfer.wire.client import SmallValue
 from disagg_transfer.wire.common import (
+    Confirm,
+    Confirmed,
     Failure,
     Fetch,
     Fetched,
@@ -28,6 +30,7 @@ from disagg_transfer.wire.common import (
     Stranger,
     Timings,
     Violation,
+    Watched,
 )
 from disagg_transfer.wire.peer import Destination, Grant
 
@@ -201,26 +204,6 @@ class Emitted(Message):
     streamed: bool = False
     checksum: Natural | None = None  # as in the runner's Emit, as is the next
     resumable: bool = True
-
-
-class Watched(Message):
-    """The job's chunks may come from pages of a cache that have yet to be checked."""
-
-    job: Natural
-
-
-class Confirm(Message):
-    """Has the job check those pages."""
-
-    job: Natural
-    id: Natural
-
-
-class Confirmed(Message):
-    """Every rank has found its pages sound."""
-
-    job: Natural
-    id: Natural
 
 
 class Resumed(Message):

@@ -7,7 +7,16 @@ import msgspec
 from disagg_transfer.canary.small_values import chained_checksum
 from disagg_transfer.config.graph import CLIENT
 from disagg_transfer.wire import local
-from disagg_transfer.wire.common import SERVICE_VERSION, Failure, Refused, decoder_of, encode
+from disagg_transfer.wire.common import (
+    SERVICE_VERSION,
+    Confirm,
+    Confirmed,
+    Failure,
+    Refused,
+    Watched,
+    decoder_of,
+    encode,
+)
 from tests.simulator.streaming import CUT, INLINE_BYTES, Streaming
 from tests.simulator.world import RUNS, Channel, Process, content, runs_in
 
@@ -67,11 +76,9 @@ class Runner(Process):
                 case local.Readable() | local.Credit() | local.Cancelled():
                     if (streaming := self._streaming.get(message.job)) and (work := streaming.hear(message)):
                         self._start(work)
-                case local.Confirm():
+                case Confirm():
                     self.world.routes.seen["confirmed"] += 1
-                    self.after(
-                        self.world.delay_s(), self.outlet.send, local.Confirmed(message.job, message.id)
-                    )
+                    self.after(self.world.delay_s(), self.outlet.send, Confirmed(message.job, message.id))
                 case local.Attached():
                     self._settings = message
                     self._take()
@@ -222,7 +229,7 @@ class Runner(Process):
                 value = world.damaged(value, 0.01 / count)
                 self.outlet.send(local.Emit(job, value, streamed, checksum, not offer.has_stream))
         if job % 2 and world.graph.readers[self._index]:
-            self.outlet.send(local.Watched(job))
+            self.outlet.send(Watched(job))
         failure = yield from self._streaming[job].run(runs, releases)
         if failure:
             self.outlet.send(local.Fail(job, failure, retry=failure.error == "overloaded"))

@@ -10,7 +10,7 @@ from disagg_transfer.daemon.outbox import Outbox
 from disagg_transfer.daemon.transfer.streams import Stream, Streams
 from disagg_transfer.errors import ProtocolError
 from disagg_transfer.limits import STREAMED_OVERHEAD_BYTES
-from disagg_transfer.wire import local, worker
+from disagg_transfer.wire.common import Confirm, Confirmed, Watched
 from disagg_transfer.wire.local import Emit, Resume, Write
 from disagg_transfer.wire.worker import Emitted, Resumed, Streamed
 
@@ -46,22 +46,22 @@ class Writing:
         if resume.job in self._open_jobs:
             self._outbox.tell_controller(Resumed(resume.job))
 
-    def on_watched(self, link: int, watched: local.Watched) -> None:
+    def on_watched(self, link: int, watched: Watched) -> None:
         if watched.job in self._open_jobs:
-            self._outbox.tell_controller(worker.Watched(watched.job))
+            self._outbox.tell_controller(Watched(watched.job))
 
-    def on_confirm(self, confirm: worker.Confirm) -> None:
+    def on_confirm(self, confirm: Confirm) -> None:
         """A job that has ended, or is about to, answers with its Done or Ended."""
         if job := self._open_jobs.get(confirm.job):
             job.unconfirmed[confirm.id] = set(job.unended)
-            job.runners.ranks.tell_all(local.Confirm(job.id, confirm.id))
+            job.runners.ranks.tell_all(Confirm(job.id, confirm.id))
 
-    def on_confirmed(self, link: int, confirmed: local.Confirmed) -> None:
+    def on_confirmed(self, link: int, confirmed: Confirmed) -> None:
         job = self._open_jobs.get(confirmed.job)
         if job and not job.doomed and (ranks := job.unconfirmed.get(confirmed.id)):
             ranks.discard(self._ranks_by_link[link].number)
             if not ranks:
-                self._outbox.tell_controller(worker.Confirmed(job.id, confirmed.id))
+                self._outbox.tell_controller(Confirmed(job.id, confirmed.id))
 
     def on_write(self, link: int, write: Write) -> None:
         """Rank 0's gives the chunk its place in the stream."""
