@@ -70,7 +70,19 @@ def locked(
 
 
 class CacheCanary:
-    """Finds damaged pages and wrong block tables. On a GPU, call it with the model's stream current."""
+    """Finds damaged pages and wrong block tables in a model's own paged KV cache.
+
+        for request in batch:
+            canary.check(request.pages, request.tokens, request.job)
+        forward(batch)
+        for request in batch:
+            canary.seal(request.pages, request.tokens)
+        failed = canary.step()  # hand on no token of these jobs
+
+    In a pipeline, get one from `job.watch_cache` or `runner.watch_cache`, which also has failed jobs run
+    again. A canary that you make yourself only reports them. On a GPU, call it with the model's CUDA stream
+    current. See docs/cache-canary.md.
+    """
 
     def __init__(
         self,
@@ -82,7 +94,21 @@ class CacheCanary:
         budget: Budget = ...,
         mode: str = "raise",
     ) -> None:
-        """`budget` is the bytes that one step may read for its checks. With None it reads them all."""
+        """Watches a cache, which must stay at the same place in memory.
+
+        Args:
+            cache: A tensor or array, or a list, tuple or dict of them, on the CPU or on CUDA devices.
+            page_tokens: How many tokens one page holds.
+            dim: The dimension of the pages.
+            token_dim: The dimension of a page's tokens. Needed if several have the length `page_tokens`.
+            budget: The bytes that one step may read for its checks, or None to read them all. The default is
+                1 MiB, or 64 MiB on a GPU.
+            mode: With "raise", `check` and `step` report the jobs that use bad pages; neither raises for
+                that. "log" only records the violations, and "off" checks nothing.
+
+        Raises:
+            ValueError: The cache does not have that layout, or another argument is invalid.
+        """
         self._layers, self._tensors = layers_of(cache, dim, page_tokens, token_dim)
         try:
             self._mode = values.choice("raise", "log", "off")(mode)
@@ -111,20 +137,40 @@ class CacheCanary:
 
     @property
     def violations(self) -> list[dict[str, Any]]:
+        """The last 1,000 findings, oldest first. Each has a `kind`, `request_id`, `layer` and `page`."""
         return [msgspec.structs.asdict(violation) for violation in self._violations]
 
     @property
     def damaged_pages(self) -> frozenset[int]:
-        """Every check of these fails until they are forgotten, so a prefix cache should drop them."""
+        """The pages that are damaged, or were computed from a damaged page. Empty unless `mode` is "raise".
+
+        Every check of these pages fails until you `forget` them, so drop them from your prefix cache.
+        """
         return frozenset(self._records.damaged if self._mode == "raise" else ())
 
     @property
     def statistics(self) -> dict[str, int]:
+        """Counts of `steps`, `checks`, `sealed_tokens`, `verified_bytes`, `violations` and `sealed_pages`.
+
+        `sealed_pages` is the number now. The others are totals since the canary was made.
+        """
         return {**self._counts, "sealed_pages": len(self._records.sealed)}
 
     @locked
     def seal(self, pages: Any, tokens: Any, *, start: int = 0) -> None:
-        """After a forward pass: these pages, in this order, now hold these tokens."""
+        """Records that these pages now hold these tokens.
+
+        Call it as soon as pages are loaded, and after every forward pass, before `step` or `job.finish`.
+
+        Args:
+            pages: The request's block table: its page numbers in order, on the host.
+            tokens: All the request's token ids so far, on the host.
+            start: For a sliding window, the position of the first token that is still held. `pages` then
+                begins with that token's page.
+
+        Raises:
+            ValueError: A page lies outside the cache, or the pages are too few for the tokens.
+        """
         table = self._table(pages, tokens, start)
         self._seal(table)
         if type(pages) is list and type(tokens) is list and pages and self._checks:
@@ -135,7 +181,25 @@ class CacheCanary:
     def check(
         self, pages: Any, tokens: Any, job: Any = None, *, start: int = 0, budget: Budget = ...
     ) -> bool:
-        """Before a forward pass. False if it is known already that `step` will return this job."""
+        """Checks that these pages still hold these tokens. Call it before each forward pass.
+
+        The block table is checked at once. The pages' bytes are read by `step`, within the budget.
+
+        Args:
+            pages: The request's block table: its page numbers in order, on the host.
+            tokens: The token ids that those pages should hold, on the host.
+            job: What `step` returns if this check fails. In a pipeline, pass the Job.
+            start: For a sliding window, the position of the first token that is still held.
+            budget: The bytes to read for this check alone, or None to read all its pages. By default it
+                shares the step's budget.
+
+        Returns:
+            False if the check has already failed. Leave that job out of the batch, or it may write to other
+            requests' pages. After True, `step` may still find damage.
+
+        Raises:
+            ValueError: A page lies outside the cache, or the pages are too few for the tokens.
+        """
         table = self._table_sealed(pages, tokens, start) or self._table(pages, tokens, start)
         records = self._records
         to_read = None
@@ -156,7 +220,7 @@ class CacheCanary:
 
     @locked
     def forget(self, pages: Any) -> None:
-        """Call when these pages go back to the allocator."""
+        """Forgets what these pages hold. Call it with their numbers when they go back to the allocator."""
         numbers = page_numbers(pages, self._records.page_count)
         if self._pages_per_step is None:
             self._read(numbers, self._open_checks())
@@ -167,7 +231,15 @@ class CacheCanary:
 
     @locked
     def step(self) -> list[Any]:
-        """Once a loop, after its seals and before its tokens are handed on. Returns the jobs that failed."""
+        """Reads pages within the budget, and returns the jobs whose checks have failed since the last step.
+
+        Call it once in each turn of your loop, after that turn's seals and before you hand on its tokens.
+        Hand on no token of the returned jobs. On a GPU, damaged bytes may be reported one step later, so that
+        this call need not wait for the device.
+
+        Raises:
+            DisaggError: The cache has been freed or moved.
+        """
         self._read_checked()
         if self._counts["steps"] % _SWEEP_EVERY_STEPS == 0 or not self._checks:
             self._read(self._records.longest_unread(pages=None, count=self._pages_per_sweep))

@@ -17,7 +17,14 @@ _OVERHEAD_BYTES = 200
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """A value that a handler emitted. A higher `attempt` replaces that role's earlier events."""
+    """A value that a handler emitted, or a chunk that the last role streamed.
+
+    Attributes:
+        role: The role that sent it.
+        attempt: Which attempt of that role sent it, counted from 1. With `events(restarts=True)`, an event
+            with a higher attempt replaces the role's earlier events.
+        value: The value, with any tensors on the CPU.
+    """
 
     role: str
     attempt: int

@@ -88,7 +88,26 @@ def serve_routes(
     port: int = 8000,
     error_body: ErrorBody | None = None,
 ) -> None:
-    """Runs a front end that also has these routes, until SIGINT or a drain. See docs/http.md."""
+    """Runs an HTTP front end for a running pipeline, with your own routes beside the usual ones.
+
+    It blocks until SIGINT, or until the open requests have their answers after SIGTERM. Call it on the main
+    thread of a process of its own: it handles those signals, and limits torch to one thread. Routes run on
+    its event loop, so they must not block. See docs/http.md.
+
+    Args:
+        config_file: The pipeline's TOML file, which gives the controller's address, the key and the limits.
+        routes: An async function for each route. A key such as "/caption" is a POST, and one such as "GET
+            /models" a GET. The function gets the body's JSON, or None for a GET, and an AsyncClient. It
+            returns a dict, or yields dicts and strings to send as server-sent events. It may raise
+            InvalidRequest for a 400.
+        host: The address to listen on.
+        port: The port to listen on.
+        error_body: Makes the JSON of your routes' errors, from the HTTP status and the message.
+
+    Raises:
+        ConfigError: The file or a route's key is wrong, or the port cannot be opened.
+        DisaggError: A second signal cut the drain short while requests were open.
+    """
     if not logging.getLogger().handlers:
         configure_logging("http")
     config = load_config(config_file)

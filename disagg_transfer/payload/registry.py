@@ -43,7 +43,23 @@ def register_type(
     *,
     subclasses: bool = False,
 ) -> None:
-    """Lets `cls` travel. A reader that has not registered `name` gets the plain form."""
+    """Lets payloads hold instances of a class. Call it both where they are sent and where they are read.
+
+    A process that has not registered `name` gets the plain form instead of an instance. If it passes that
+    object on, a later reader can still restore it.
+
+    Args:
+        cls: The class.
+        name: The name under which instances travel. It must be the same in every process.
+        to_payload: Turns an instance into its plain form, which is anything that a payload can hold. Only
+            None, a bool or a registered type cannot be the whole form.
+        from_payload: Makes an instance from the plain form.
+        subclasses: Also send instances of subclasses in this form. Otherwise they raise PayloadError until
+            their own class is registered.
+
+    Raises:
+        ValueError: `name` is empty or belongs to another class, or `cls` needs no registration.
+    """
     if not (
         isinstance(cls, type) and isinstance(name, str) and callable(to_payload) and callable(from_payload)
     ):

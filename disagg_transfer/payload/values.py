@@ -29,12 +29,11 @@ _PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Values(Mapping[str, Any]):
-    """A read-only mapping whose values load on first access.
+    """A payload as a read-only mapping: a job's inputs, a stream's chunk, or the answer to a call.
 
-    Tensors on the CPU are views of `parts` and keep their owners alive. `pinned_parts` are the
-    same bytes in pinned memory, for copies to the GPU. A damaged manifest raises ProtocolError,
-    here or when the damaged value is loaded. A pipeline's readers are `limited`: they raise
-    PayloadError for more values than it accepts.
+    Each value loads when you first read it, with torch tensors on the role's `device`. Large CPU tensors are
+    copy-on-write views of shared memory. They stay valid for as long as you keep them, but even a small slice
+    keeps the whole payload's memory in use.
     """
 
     def __init__(
@@ -50,6 +49,13 @@ class Values(Mapping[str, Any]):
         on_pages: OnPages | None = None,
         tied: bool = False,  # as for a Packer
     ) -> None:
+        """Reads the manifest of the payload whose bytes are `parts`.
+
+        Tensors on the CPU are views of `parts` and keep their owners alive. `pinned_parts` are the same bytes
+        in pinned memory, for copies to the GPU. A damaged manifest raises ProtocolError, here or when the
+        damaged value is loaded. A pipeline's readers are `limited`: they raise PayloadError for more values
+        than the pipeline accepts.
+        """
         loader = Loader(parts, pinned_parts, device)
         self._manifest, _, _ = read_manifest(loader.parts.read, loader.parts.size, limited, tied)
         self._loader: Loader | None = loader
@@ -79,6 +85,7 @@ class Values(Mapping[str, Any]):
         return iter(self._manifest)
 
     def keys(self) -> KeysView[str]:
+        """Returns the payload's keys, without loading any value."""
         self._open_loader()
         return self._manifest.keys()
 
@@ -94,7 +101,18 @@ class Values(Mapping[str, Any]):
         return f"<Values {'closed' if self._loader is None else list(self._manifest)}>"
 
     def shard(self, key: str, dim: int, *, start: int | None = None, length: int | None = None) -> Any:
-        """The value with each tensor in it cut to this rank's part, by default as `tensor_split` cuts."""
+        """Returns this rank's part of a value. Only that part is copied to the GPU.
+
+        Args:
+            key: The value's key. If the value is a list, tuple or dict, every tensor in it is cut.
+            dim: The dimension to cut. By default it is divided among the ranks as by `torch.tensor_split`.
+            start: The index along `dim` at which this rank's part begins, instead of the default.
+            length: The part's length along `dim`, instead of the default.
+
+        Raises:
+            KeyError: There is no such key.
+            PayloadError: `dim` or the part lies outside a tensor.
+        """
         loader = self._open_loader()
         started = perf_counter()
         share = Share(dim, start, length, self._rank, self._ranks)
@@ -116,10 +134,20 @@ class Values(Mapping[str, Any]):
         start: int | None = None,
         length: int | None = None,
     ) -> None:
-        """Copies a tensor, or each of a list, tuple or dict of them, into `pages` of its cache.
+        """Copies a value straight into chosen pages of a paged cache.
 
-        With `shard_dim` it copies this rank's part, as `shard` gives it. All is checked before
-        any page is written.
+        Args:
+            key: The value's key. The value is a tensor, or a list, tuple or dict of them.
+            cache: The tensors to write to, in the same structure as the value.
+            pages: The distinct page numbers to fill, one for each page of the value, in order.
+            dim: The dimension of the pages.
+            shard_dim: If given, only this rank's part along this dimension is copied, as `shard` cuts it.
+            start: With `shard_dim`, where this rank's part begins.
+            length: With `shard_dim`, the length of this rank's part.
+
+        Raises:
+            KeyError: There is no such key.
+            PayloadError: The value and the cache do not match. No page has been written then.
         """
         loader = self._open_loader()
         started = perf_counter()
@@ -134,7 +162,10 @@ class Values(Mapping[str, Any]):
         self.load_s += perf_counter() - started
 
     def close(self) -> None:
-        """Waits for copies that still read the parts, and lets go of parts and values."""
+        """Lets go of the payload's memory, after waiting for any copies to a GPU that still read it.
+
+        Reading the mapping afterwards raises DisaggError. Values that you have already read stay valid.
+        """
         loader = self._loader
         self._loader = None
         self._manifest = {}
@@ -154,11 +185,16 @@ class Values(Mapping[str, Any]):
 
 
 class StoredValues(Values):
-    """A value of the store. It is a mapping like a job's inputs, and has a `version`."""
+    """A value from the store, as a read-only mapping with a `version`.
+
+    Each entry loads when you first read it. In a runner, CPU tensors are copy-on-write views of the worker's
+    copy, and take room in the store for as long as you keep them. `shard` and `load_pages` work as on a job.
+    """
 
     def __init__(self, parts: Sequence[Any], version: int, **options: Any) -> None:
         super().__init__(parts, limited=True, tied=True, **options)
         self.version = version
+        """The version that `put` or `publish` returned for this value."""
 
 
 def _digests_for(stored: Stored, share: Share | None) -> bytes:

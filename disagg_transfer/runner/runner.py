@@ -38,7 +38,15 @@ log = logging.getLogger(__name__)
 
 
 class Runner(StoreMembers):
-    """Made by `attach`. One thread at a time may `take`; all else may be called from any."""
+    """The handle by which a program with its own loop takes jobs from a worker. Make one with `attach`.
+
+        with Runner.attach("denoiser-0") as runner:
+            for job in runner:
+                job.finish(model(job.inputs))
+
+    Only one thread at a time may call `take`. Any thread may call the other methods, or work on a job. A
+    runner also has the store's `put`, `get`, `delete`, `keys` and `publish`. See docs/handlers.md.
+    """
 
     # The subclasses that serve a role's handler set these.
     _serves_handler = False
@@ -79,9 +87,13 @@ class Runner(StoreMembers):
         self._reattaching = threading.Lock()
         self._alone_since: float | None = None  # when it found that its daemon had died
         self.name = daemon.name
+        """The worker's name."""
         self.rank = rank
+        """This runner's rank in its worker, counted from 0."""
         self.ranks = self._connection.settings.ranks
+        """How many ranks the worker has."""
         self.closed = False
+        """True once the runner gets no more jobs: after `close`, a drain or a reload, or being detached."""
 
     @classmethod
     def attach(
@@ -95,9 +107,28 @@ class Runner(StoreMembers):
         on_flush: Callable[[], object] | None = None,
         on_update: OnUpdate | None = None,
     ) -> Self:
-        """Waits for the worker's daemon. Call it once the model is loaded.
+        """Connects to a worker's daemon on this host. Call it once the model is loaded.
 
-        `take` calls `on_update(key, value)` for each new value of a key that the role subscribes to.
+        The worker is ready for jobs as soon as all its ranks have attached. A role's `command` needs to pass
+        no names, since the worker sets the variables.
+
+        Args:
+            name: The worker's name. The default is the variable DISAGG_NAME.
+            rank: This process's rank. The default is the variable RANK, or 0.
+            runtime_dir: The worker's `--runtime-dir`. The default is DISAGG_RUNTIME_DIR, or
+                /tmp/disagg-transfer-UID.
+            pipeline: The pipeline's name, needed if two pipelines on this host have a worker of that name.
+                The default is DISAGG_PIPELINE.
+            timeout: Seconds to wait for the daemon, or None for no limit. It applies again if the daemon
+                dies. A role's `command` waits without limit at its start.
+            on_flush: `take` calls this for each flush. The flush fails if the program does not call `take`
+                within the role's `hang_grace`.
+            on_update: `take` calls `on_update(key, value)` for each new value of a key that the role
+                subscribes to. The value's tensors are on the host. Required if the role has `subscribe`.
+
+        Raises:
+            Unreachable: No daemon answered within `timeout`, or this user may not attach.
+            ConfigError: The name or rank is missing, invalid or ambiguous.
         """
         name = name or os.environ.get("DISAGG_NAME")
         pipeline = pipeline or os.environ.get("DISAGG_PIPELINE")
@@ -121,12 +152,28 @@ class Runner(StoreMembers):
         self.close()
 
     def __iter__(self) -> Iterator[Job]:
-        """Jobs one at a time, until the worker is drained."""
+        """Yields jobs one at a time until the runner is `closed`, as it is after a drain or a reload."""
         while not self.closed:
             yield from self.take()
 
     def take(self, max_jobs: int = 1, timeout: float | None = None) -> list[Job]:
-        """Returns as soon as a job is ready, or with none after `timeout` seconds or once `closed`."""
+        """Returns the jobs that are ready, as soon as there is one. End each with `finish` or `fail`.
+
+        At most the role's `concurrency` jobs are open at once. With several ranks, the n-th call returns the
+        same jobs on each. `on_flush` and `on_update` run inside this call. It also ends the jobs whose
+        `cancelled` you have read as true.
+
+        Args:
+            max_jobs: The most jobs to return.
+            timeout: Seconds to wait for the first job, or None for no limit.
+
+        Returns:
+            The jobs, or an empty list after `timeout` or once the runner is `closed`.
+
+        Raises:
+            Unreachable: The daemon has detached this runner, or has died. A runner with one rank first waits
+                for the next daemon, for up to the `timeout` of `attach`. Several ranks must all attach again.
+        """
         checked_count(max_jobs, "max_jobs")
         deadline = _deadline(checked_timeout(timeout))
         while not self.closed:
@@ -153,7 +200,24 @@ class Runner(StoreMembers):
     def send(
         self, worker_name: str, key: str, payload: Mapping[str, Any], timeout: float | None = None
     ) -> None:
-        """Returns once that worker has checked its copy. `timeout` defaults to `request_timeout`."""
+        """Sends a payload straight to another worker, outside any request. That worker calls `receive`.
+
+        It returns once the other worker has checked its copy. docs/large-models.md lists every outcome.
+
+        Args:
+            worker_name: The worker to send to. Its role must not have a `handler`.
+            key: The name under which the payload waits there, of up to 256 characters.
+            payload: A dict, as a handler would return it.
+            timeout: The most seconds to wait. The default is the controller's `request_timeout`.
+
+        Raises:
+            Unreachable: There is no such worker, or either daemon was lost.
+            DuplicateRequest: An earlier payload still waits there under `key`.
+            RequestTimedOut: `timeout` passed. The payload is withdrawn, so a retry may use its key.
+            Overloaded: The send pool had no room within `timeout`, or a limit is reached.
+            RequestCancelled: The other worker discarded the payload while it was arriving.
+            ConfigError: The other worker's role has a `handler`.
+        """
         worker_name = checked_id(worker_name, "worker_name")
         key = checked_id(key, "key")
         timeout = checked_timeout(timeout)
@@ -179,7 +243,20 @@ class Runner(StoreMembers):
         connection.call(lambda call: local.Send(call, worker_name, key, output, time_left_s()), time_left_s())
 
     def receive(self, key: str, timeout: float | None = None) -> dict[str, Any]:
-        """The payload sent to this worker under `key`. Raises Lost if it is gone, or else TimeoutError."""
+        """Waits for the payload that another worker sends to this one under `key`, and returns it.
+
+        The first rank that asks gets it. Its large CPU tensors are views of the receive pool, and keep their
+        room there for as long as you keep them.
+
+        Args:
+            key: The key that the sender passed to `send`.
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            TimeoutError: No payload came in time. One that comes later waits for the next `receive`.
+            Lost: The payload had arrived, but was damaged, lost with a daemon, or not claimed within
+                `unclaimed_timeout`.
+        """
         key = checked_id(key, "key")
         deadline = _deadline(checked_timeout(timeout))
         connection = self._attached_for_transfer(deadline)
@@ -199,7 +276,11 @@ class Runner(StoreMembers):
         return payload
 
     def discard(self, key: str) -> bool:
-        """Drops the payload that waits on this worker under `key`, or is arriving. False if there is none."""
+        """Drops the payload that waits on this worker under `key`, or is still arriving there.
+
+        Returns whether there was such a payload. If it was still arriving, its `send` raises
+        RequestCancelled.
+        """
         key = checked_id(key, "key")
         connection = self._attached_for_transfer(_deadline(self._attach_timeout_s))
         timeout_s = connection.settings.request_timeout_s
@@ -214,13 +295,31 @@ class Runner(StoreMembers):
         token_dim: int | None = None,
         budget: "Budget" = ...,
     ) -> "CacheCanary":
-        """A canary for the model's own paged cache. It lasts while you keep it."""
+        """Returns a canary that finds damaged pages and wrong block tables in the model's own KV cache.
+
+        The cache is watched for as long as you keep the canary. A job that uses a damaged page turns
+        `cancelled` and runs again. CacheCanary says how to call the canary.
+
+        Args:
+            cache: A tensor or array, or a list, tuple or dict of them.
+            page_tokens: How many tokens one page holds.
+            dim: The dimension of the pages.
+            token_dim: The dimension of a page's tokens. Needed if several have the length `page_tokens`.
+            budget: The bytes that one step may read for its checks, or None to read them all. The default is
+                1 MiB, or 64 MiB on a GPU. It is ignored if the cache is already being watched.
+
+        Raises:
+            ValueError: The cache does not have that layout.
+        """
         return self._caches.watch(
             cache, None, page_tokens=page_tokens, dim=dim, token_dim=token_dim, budget=budget
         )
 
     def close(self) -> None:
-        """Jobs that are still open run again elsewhere. Tensors from earlier jobs stay valid."""
+        """Detaches from the worker. Jobs that are still open run again elsewhere.
+
+        Tensors from earlier jobs stay valid. Another thread or a signal handler may call this.
+        """
         if not self.closed:
             self.closed = True
             self._connection.leave()

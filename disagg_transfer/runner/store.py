@@ -33,6 +33,8 @@ OnUpdate = Callable[[str, StoredValues], object]
 
 
 class StoreMembers(ABC):
+    """The methods by which a Job or a Runner uses the store. They block the thread. See docs/store.md."""
+
     @abstractmethod
     def _store_access(self) -> tuple[Connection, Caches]: ...
 
@@ -50,20 +52,65 @@ class StoreMembers(ABC):
         copies: int = 2,
         cache: bool = False,
     ) -> int:
-        """Replaces the key's value, and returns its version once `copies` workers have it.
+        """Replaces a key's value in the store, and returns the new version, an int that only grows.
 
-        With `cache` there is one copy, which may be evicted. With Shards, every rank must call this.
+        It returns once `copies` workers have the value. Subscribers are updated, but not waited for. A `put`
+        that raises may still have taken effect.
+
+        Args:
+            key: The key, of up to 256 bytes as UTF-8.
+            payload: A dict, such as a `state_dict`. You may overwrite its tensors once the call returns. If
+                it has Shards, every rank must make the call.
+            ttl: Seconds after which the key is deleted, or None to keep it.
+            copies: How many workers keep the value. If there are fewer workers, all do.
+            cache: Ignore `copies` and keep one copy, which may be evicted when room is needed.
+
+        Raises:
+            Overloaded: A worker has no room for the value, or a limit is reached.
+            TimeoutError: The call took longer than the controller's `request_timeout`.
+            PayloadError: The payload cannot be sent.
         """
         keeping = checked_keeping(ttl, copies, cache)
         return _Put(*self._store_access(), checked_key(key), None).run(payload, keeping, publishes=False)
 
     def publish(self, key: str, payload: Mapping[str, Any], *, timeout: float | None = None) -> int:
-        """A `put` that returns once every live subscriber has applied it. It raises if an `update` does."""
+        """Replaces a key's value, and returns the new version once every live subscriber has applied it.
+
+        A request that is submitted afterwards never sees an older version. A `publish` that raises may still
+        have taken effect.
+
+        Args:
+            key: A key that other roles name in `subscribe`.
+            payload: A dict, such as a `state_dict`. If it has Shards, every rank must make the call.
+            timeout: The most seconds to wait. The default is the controller's `request_timeout`.
+
+        Raises:
+            RequestFailed: A subscriber's `update` raised, or the value could not be moved to a worker.
+            TimeoutError: `timeout` passed. The message names the workers that were late.
+            Overloaded: A worker has no room for the value, or a limit is reached.
+            ConfigError: This role subscribes to the key, and would wait for itself. Use `put`.
+        """
         put = _Put(*self._store_access(), checked_key(key), checked_timeout(timeout))
         return put.run(payload, Keeping(), publishes=True)
 
     def get(self, key: str, *, timeout: float | None = 0) -> StoredValues | None:
-        """A mapping like `job.inputs`, with a `version`. None if the key has no value within `timeout`."""
+        """Returns a key's value from the store, or None if it has no value within `timeout`.
+
+        The value is a read-only mapping like `job.inputs`, and has a `version`. Its torch tensors are on the
+        role's `device`. CPU tensors are copy-on-write views of the worker's copy, and keep that copy's memory
+        in use for as long as you keep them.
+
+        In an async handler, write `await asyncio.to_thread(job.get, key)`.
+
+        Args:
+            key: The key.
+            timeout: Seconds to wait for the key to have a value, or None for no limit.
+
+        Raises:
+            Lost: Every copy of the value is gone.
+            Overloaded: This worker has no room for the value.
+            RequestCancelled: The job was cancelled while its `get` waited.
+        """
         key = checked_key(key)
         wait_s = checked_wait(timeout)
         connection, _ = self._store_access()
@@ -84,7 +131,10 @@ class StoreMembers(ABC):
                 return stored_values(connection, reply.leased, reply.answer.value, connection.settings.device)
 
     def delete(self, key: str) -> bool:
-        """Returns whether the key had a value."""
+        """Deletes a key from the store, and returns whether it had a value.
+
+        Subscribers keep the value that they have applied.
+        """
         key = checked_key(key)
         connection, _ = self._store_access()
         timeout_s = connection.settings.request_timeout_s
@@ -93,7 +143,7 @@ class StoreMembers(ABC):
         )
 
     def keys(self, prefix: str = "") -> list[str]:
-        """The store's keys that begin with `prefix`, sorted."""
+        """Returns the store's keys that begin with `prefix`, sorted."""
         prefix = checked_prefix(prefix)
         connection, _ = self._store_access()
         timeout_s = connection.settings.request_timeout_s

@@ -31,12 +31,32 @@ _folders = set[str]()  # of the files that have been loaded
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one request gave under `testing`.
+
+    Attributes:
+        result: The last role's output.
+        events: What the handlers emitted and the last role streamed, in order.
+    """
+
     result: dict[str, Any]
     events: list[Event]
 
 
 class Pipeline:
-    """Loads the handlers of a file, or a list of them as a chain. Each role has one replica and one rank."""
+    """A pipeline whose handlers run in this process, one role at a time, for tests and debuggers.
+
+        with testing.Pipeline("pipeline.toml") as pipeline:
+            assert pipeline.run({"prompt": "a cat"}).result == {"mean": 5.0}
+
+    Each role has one replica and one rank, and a stream's writer ends before its reader starts. No deadline
+    or limit on memory applies. The handlers and the store last until `close`. See docs/handlers.md.
+
+    Args:
+        pipeline: The path of a TOML file, or a list of unbatched handlers to run as a chain.
+
+    Raises:
+        ConfigError: The file is wrong, or one of its roles has no `handler`.
+    """
 
     def __init__(self, pipeline: Source) -> None:
         if isinstance(pipeline, list | tuple) and pipeline:
@@ -73,7 +93,7 @@ class Pipeline:
         self.close()
 
     def close(self) -> None:
-        """Empties the store, and calls each handler's `close`. Tensors that anyone has kept stay valid."""
+        """Empties the store, and calls each handler's `close`. Tensors that you have kept stay valid."""
         self._client = None
         self._resources.close()
 
@@ -84,9 +104,14 @@ class Pipeline:
         params: Mapping[str, Any] | None = None,
         chunks: Chunks | None = None,
     ) -> Outcome:
-        """A handler's exception is raised as it is. Other failures raise what a client would.
+        """Runs one request through the handlers, and returns its result and its events.
 
-        `chunks` is the client's whole stream, as `client.open`, `send` and `end` would give it.
+        A handler's exception is raised as it is. Any other failure raises the error that a client would get.
+
+        Args:
+            inputs: The request's payload.
+            params: Small settings, which every role sees as `job.params`.
+            chunks: The client's whole stream, for a role with `stream_from = "@client"`.
         """
         client = self._open_client()
         request = Request(inputs, params, chunks)
@@ -109,27 +134,37 @@ class Pipeline:
         copies: int = 2,
         cache: bool = False,
     ) -> int:
-        """Replaces the key's value, and returns its version. Subscribers apply it before their next job."""
+        """Replaces a key's value in the store, and returns the new version.
+
+        Subscribers apply the value before their next job. The arguments are those of `Client.put`, and `ttl`
+        is in seconds of real time.
+        """
         return self._open_client().put(Put(key, payload, checked_keeping(ttl, copies, cache)))
 
     def publish(self, key: str, payload: Mapping[str, Any], *, timeout: float | None = None) -> int:
-        """A `put` that calls each subscriber's `update`. An exception in that is raised as it is."""
+        """Replaces a key's value, calls each subscriber's `update`, and returns the new version.
+
+        An exception in an `update` is raised as it is. The arguments are those of `Client.publish`.
+        """
         client = self._open_client()
         put = Put(key, payload, Keeping(), publishes=True, timeout=timeout)
         return client.put(put, meanwhile=self._roles.apply_updates)
 
     def get(self, key: str, *, timeout: float | None = 0) -> StoredValues | None:
-        """A mapping with a `version`, or None. It never waits, since no role runs meanwhile."""
+        """Returns a key's value, as a read-only mapping with a `version`, or None if it has no value.
+
+        It never waits, whatever `timeout` says, since no role could put the value meanwhile.
+        """
         checked_wait(timeout)
         return self._open_client().get(checked_key(key))
 
     def delete(self, key: str) -> bool:
-        """Returns whether the key had a value."""
+        """Deletes a key from the store, and returns whether it had a value."""
         key = checked_key(key)
         return bool(self._open_client().ask(lambda call: wire.Delete(call, key)))
 
     def keys(self, prefix: str = "") -> list[str]:
-        """The store's keys that begin with `prefix`, sorted."""
+        """Returns the store's keys that begin with `prefix`, sorted."""
         prefix = checked_prefix(prefix)
         return list(self._open_client().ask(lambda call: wire.Keys(call, prefix)))
 
@@ -146,7 +181,18 @@ def run(
     params: Mapping[str, Any] | None = None,
     chunks: Chunks | None = None,
 ) -> Outcome:
-    """Loads a pipeline, runs one request, and closes it."""
+    """Runs one request through a pipeline's handlers in this process, and returns its result and events.
+
+    It loads the handlers, starts with an empty store, and closes both afterwards. For several requests, use a
+    Pipeline. A handler's exception is raised as it is. Any other failure raises the error that a client would
+    get.
+
+    Args:
+        pipeline: The path of a TOML file, or a list of unbatched handlers to run as a chain.
+        inputs: The request's payload.
+        params: Small settings, which every role sees as `job.params`.
+        chunks: The client's whole stream, for a role with `stream_from = "@client"`.
+    """
     with Pipeline(pipeline) as loaded:
         return loaded.run(inputs, params=params, chunks=chunks)
 
@@ -154,9 +200,15 @@ def run(
 def job(
     inputs: Mapping[str, Any], params: Mapping[str, Any] | None = None, *, chunks: Chunks | None = None
 ) -> Job:
-    """A job to call a handler with, which has an empty store of its own.
+    """Returns a Job with which a test can call a handler directly.
 
-    It reads `chunks` as its stream. What it emits or streams is checked, and goes nowhere.
+    The job has an empty store of its own. What it emits or streams is checked, and then dropped. Keep the job
+    in a variable while you read its `inputs`, which close when the job is garbage-collected.
+
+    Args:
+        inputs: What the job has as `job.inputs`.
+        params: What the job has as `job.params`.
+        chunks: The whole stream that `job.chunks()` yields.
     """
     request = Request(inputs, params, chunks)
     cores = Cores(Config((RoleConfig("handler", stream_from=None if chunks is None else CLIENT_NAME),)))
