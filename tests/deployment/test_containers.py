@@ -63,6 +63,11 @@ def test_healthy_containers_serve_requests_over_rdma(machine, compose):
     assert machine.sent_packets() - before >= 4 * 256
 
 
+def test_the_front_end_answers_those_who_have_its_token(compose):
+    traffic = "python - /etc/disagg-transfer/pipeline.toml http://127.0.0.1:8000"
+    assert compose(f"exec -T http {traffic} <$repository/tests/deployment/http_traffic.py") == "401"
+
+
 def test_a_stopped_container_drains_and_exits_cleanly(compose):
     compose("stop encoder")
     assert compose("ps --all --format '{{.ExitCode}}' encoder") == "0"

@@ -12,10 +12,12 @@ pytestmark = [pytest.mark.deployment, pytest.mark.timeout(3000)]
 
 ADDRESS, UNLISTED_ADDRESS = "10.78.0.1", "10.78.0.2"
 CONTROLLER, LAST = "disagg-transfer-controller", "disagg-transfer-worker@last"
+HTTP = "disagg-transfer-http"
 PIPELINE = f"""
 controller = {{ address = "tcp://{ADDRESS}:5570", worker_timeout = "2m" }}
 transfer = {{ transport = "rdma", same_host = false }}
 security = {{ key_file = "service.key", client_key_file = "client.key" }}
+http = {{ token_file = "http.token" }}
 """ + "".join(
     f"""[[roles]]
 name = "{name}"
@@ -46,9 +48,10 @@ def host(machine, cpu_image):
         echo '{PIPELINE}' >pipeline.toml
         printf '%s\\n' LD_PRELOAD=/usr/local/lib/retry-limit.so MC_WORKERS_PER_CTX=1 >>worker.env
         echo DISAGG_METRICS={ADDRESS}:9571 >worker-last.env
+        echo DISAGG_LISTEN=0.0.0.0:8000 >http.env
         chmod 666 /dev/infiniband/uverbs0  # udev's job
         {documented("Fill in the allow-list").replace("192.0.2.0/24", ADDRESS)}
-        systemctl enable {CONTROLLER} disagg-transfer-worker@first {LAST}
+        systemctl enable {CONTROLLER} disagg-transfer-worker@first {LAST} {HTTP}
     """)
     machine.run("systemctl start disagg-transfer.target")
     yield machine
@@ -81,6 +84,12 @@ def test_payloads_go_over_rdma(host):
     assert host.sent_packets() - before >= 3 * 256
 
 
+def test_the_front_end_answers_those_who_have_its_token(host):
+    script = "/opt/disagg-transfer/bin/python $repository/tests/deployment/http_traffic.py"
+    assert host.run(f"{script} /etc/disagg-transfer/pipeline.toml http://{ADDRESS}:8000") == "401"
+    assert host.run(f"stat --format %U /proc/{shown(host, HTTP, 'MainPID')}") == "disagg-transfer"
+
+
 def test_only_addresses_on_the_allow_list_get_an_answer(host):
     curl = f"curl --silent --noproxy '*' --connect-timeout 10 http://{ADDRESS}:9571/readyz --interface"
     host.run(f"ip address add {UNLISTED_ADDRESS}/24 dev roce0")
@@ -109,9 +118,10 @@ def test_stopping_the_target_stops_the_workers_before_the_controller(host):
         while systemctl list-jobs | grep disagg-transfer; do sleep 1; done
     """)
     assert shown(host, CONTROLLER, "ActiveState") == "inactive"
+    assert (shown(host, HTTP, "ActiveState"), shown(host, HTTP, "Result")) == ("inactive", "success")
     assert re.search("worker first-.* has left", host.run(f"journalctl --no-pager --unit {CONTROLLER}"))
 
 
 def test_systemd_finds_nothing_wrong_with_the_units(host):
-    units = f"disagg-transfer.target {CONTROLLER}.service {LAST}.service"
+    units = f"disagg-transfer.target {CONTROLLER}.service {LAST}.service {HTTP}.service"
     assert host.run(f"systemd-analyze verify {units}") == ""
