@@ -61,6 +61,8 @@ def pipeline_footnotes(status: dict[str, Any]) -> Iterator[str]:
     for worker in status["workers"]:
         if worker["problem"] not in (None, "it has left"):  # leaving in order, as after `scale`, is no fault
             yield f"{worker['name']}: {worker['problem']}"
+        if count := worker["overflows"]:
+            yield f"{worker['name']}: {count} overflows, which are slow; raise its send_pool or receive_pool"
 
 
 def calls_and_sessions(status: dict[str, Any]) -> Iterator[str]:
