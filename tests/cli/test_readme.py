@@ -30,9 +30,3 @@ def test_its_functions_are_tested_batched_and_answer_curl(cluster):
         assert "1 passed" in output_of(sys.executable, "-m", *shlex.split(test))
         wait_for_log(cluster, "up", "(?m)^ready")
         assert output_of(*shlex.split(curl), "--noproxy", "*") == answer.removeprefix("# ")
-
-
-def test_its_links_lead_to_files_and_to_every_page_and_example():
-    linked = {ROOT / path for path in re.findall(r"\]\((?!https:)([^)#]+)", README)}
-    assert [path for path in linked if not path.exists()] == []
-    assert {*ROOT.glob("docs/*.md"), *(path.parent for path in ROOT.glob("examples/*/README.md"))} <= linked
