@@ -202,7 +202,7 @@ def test_a_payload_that_died_with_its_receivers_daemon_is_lost_and_a_handler_can
     with attach(cluster, "a-0") as a, attach(cluster, "b-0") as b:
         with pytest.raises(ConfigError, match="role c has a handler"):
             a.send("c-0", "key", {})
-        for key in ("claimed", "unclaimed", "sent again"):
+        for key in ("claimed", "sent again", "unclaimed"):  # the daemon dies the moment the last is sent
             a.send("b-0", key, {"n": 1})
             if key == "claimed":
                 b.receive(key)

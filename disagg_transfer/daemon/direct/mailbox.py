@@ -122,7 +122,8 @@ class Mailbox(Part):
         delivery.pinned = delivery.reader.arrivals[0].slots
         pin(delivery.pinned, self._clock.now)
         self._losses.pop(key, None)
-        self._outbox.tell_controller(Unclaimed(key, is_due=True))
+        # Before the sender hears that it is kept, or this daemon could die as the only one that knew.
+        self._outbox.tell_controller_first(Unclaimed(key, is_due=True))
         self.offer(delivery)
 
     def offer(self, delivery: Delivery) -> None:
