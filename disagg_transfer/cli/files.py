@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from disagg_transfer.errors import ConfigError, PayloadError
@@ -20,6 +21,7 @@ from disagg_transfer.payload.dtypes import imported_torch, is_tensor
 _SHOWN_ELEMENTS = 16
 _NAME_CHARACTERS = 100
 _METADATA_NAME = "__metadata__"
+_INDEX_SUFFIX = ".safetensors.index.json"
 
 
 def read_object(text: str, what: str) -> dict[str, Any]:
@@ -68,6 +70,49 @@ def read_file(argument: str) -> tuple[str, Any]:
             with path.open("rb") as file:
                 return key, np.lib.format.read_array(file, allow_pickle=False)
         return key, path.read_bytes()
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Reads a safetensors file, the index of a checkpoint in several, or a folder that has one of either."""
+    if path.is_dir():
+        path = _only_checkpoint_in(path)
+    if not path.name.lower().endswith(_INDEX_SUFFIX):
+        return read_safetensors(path)
+    files_by_tensor = _read_index(path)
+    shards = {file: read_safetensors(file) for file in set(files_by_tensor.values())}
+    for name, file in files_by_tensor.items():
+        if name not in shards[file]:
+            raise ConfigError(f"{file}: it lacks the tensor {name!r}, which {path.name} says that it has")
+    return {name: shards[file][name] for name, file in files_by_tensor.items()}
+
+
+def _only_checkpoint_in(folder: Path) -> Path:
+    """Guessing among several could publish the wrong weights."""
+    with _reading(folder):
+        files = sorted(folder.iterdir())
+    indexes = [file for file in files if file.name.lower().endswith(_INDEX_SUFFIX)]
+    shards = {shard for index in indexes for shard in _read_index(index).values()}
+    found = indexes + [file for file in files if file.suffix.lower() == ".safetensors" and file not in shards]
+    if not found:
+        raise ConfigError(f"{folder}: this folder has no safetensors file")
+    if len(found) > 1:
+        names = ", ".join(file.name for file in found)
+        raise ConfigError(f"{folder}: this folder has several checkpoints, so name one of {names}")
+    return found[0]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def _read_index(path: Path) -> dict[str, Path]:
+    """The file that has each tensor."""
+    with _reading(path):
+        try:
+            index = msgspec.json.decode(path.read_bytes(), type=_Index)
+        except msgspec.DecodeError as error:
+            raise ValueError(f"it is not a checkpoint's index ({error})") from None
+    return {name: path.parent / file for name, file in index.weight_map.items()}
 
 
 def read_safetensors(path: Path) -> dict[str, Any]:

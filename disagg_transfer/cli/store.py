@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 
 Key = Annotated[str, typer.Argument(metavar="KEY", callback=checking(checked_key))]
 File = Annotated[Path, typer.Argument(metavar="FILE", readable=False, help="A safetensors file.")]
+Checkpoint = Annotated[
+    Path,
+    typer.Argument(
+        metavar="CHECKPOINT",
+        readable=False,
+        help="A safetensors file, the index of several, or a folder from `save_pretrained`.",
+    ),
+]
 
 app = typer.Typer(no_args_is_help=True, help="List, write and read the values in the store.")
 
@@ -55,22 +63,22 @@ def put(
     client: "Client",
     as_json: bool,
     key: Key,
-    file: File,
+    checkpoint: Checkpoint,
     ttl: Annotated[str | None, typer.Option(help="Delete it after this long, such as 10m.")] = None,
     copies: Annotated[
         int | None, typer.Option(min=1, max=2**31 - 1, help="How many workers keep it. Default: 2.")
     ] = None,
     cache: Annotated[bool, typer.Option("--cache", help="Keep one copy, which may be evicted.")] = False,
 ) -> None:
-    """Make a file's tensors the value of a key."""
-    from disagg_transfer.cli.files import read_safetensors
+    """Make a checkpoint's tensors the value of a key."""
+    from disagg_transfer.cli.files import read_checkpoint
 
     if cache and copies is not None:
         raise typer.BadParameter("--cache keeps one copy, so it does not go with --copies")
     ttl_s = None if ttl is None else duration("ttl", ttl)
     with _timeouts_as_errors():
         version = client.put(
-            key, read_safetensors(file), ttl=ttl_s, copies=copies or Keeping().copies, cache=cache
+            key, read_checkpoint(checkpoint), ttl=ttl_s, copies=copies or Keeping().copies, cache=cache
         )
     tell(as_json, {"key": key, "version": version}, f"{key} has version {version}")
 
@@ -104,20 +112,20 @@ def publish(
     client: "Client",
     as_json: bool,
     key: Key,
-    file: File,
+    checkpoint: Checkpoint,
     timeout: Annotated[
         str | None, typer.Option(help="How long to wait for that. Default: the request timeout.")
     ] = None,
 ) -> None:
-    """Put a file's tensors, and wait until every subscriber has applied them.
+    """Put a checkpoint's tensors, and wait until every subscriber has applied them.
 
     Needs the service key, if there are keys.
     """
-    from disagg_transfer.cli.files import read_safetensors
+    from disagg_transfer.cli.files import read_checkpoint
 
     timeout_s = None if timeout is None else duration("timeout", timeout)
     with _timeouts_as_errors():
-        version = client.publish(key, read_safetensors(file), timeout=timeout_s)
+        version = client.publish(key, read_checkpoint(checkpoint), timeout=timeout_s)
     tell(as_json, {"key": key, "version": version}, f"published version {version} of {key}")
 
 

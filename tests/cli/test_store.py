@@ -1,5 +1,6 @@
 """`store`, and the store in `status`, `top` and the metrics, against one pipeline with keys."""
 
+import json
 import os
 import resource
 
@@ -140,6 +141,35 @@ def test_a_file_is_replaced_only_by_a_whole_one_and_keeps_its_mode_and_links(ask
     assert (link.is_symlink(), old.stat().st_mode & 0o777) == (True, 0o640)
 
 
+def test_a_folder_stands_for_its_one_checkpoint_which_may_have_several_files(ask, pipeline, file, tmp_path):
+    ask("store", "put", "folder", tmp_path)
+    assert_same(pipeline.client.get("folder"), load_file(file))
+
+    tensors = {"first": torch.randn(3), "second": torch.randn(70_000)}
+    for name, tensor in tensors.items():
+        save_file({name: tensor}, tmp_path / f"{name}.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {name: f"{name}.safetensors" for name in tensors}}))
+    refusal = error_of(ask("store", "put", "folder", tmp_path, status=1))
+    assert refusal.endswith(f"name one of {index.name}, {file.name}")
+    file.unlink()
+    for checkpoint in (tmp_path, index):
+        ask("store", "delete", "folder")
+        ask("store", "put", "folder", checkpoint)
+        assert_same(pipeline.client.get("folder"), tensors)
+
+    reasons = {
+        '{"weight_map": {"first": "second.safetensors"}}': "lacks the tensor 'first'",
+        '{"weight_map": {"first": "absent.safetensors"}}': "No such file",
+        '{"weight_map": []}': "not a checkpoint's index",
+    }
+    for text, reason in reasons.items():
+        index.write_text(text)
+        assert reason in error_of(ask("store", "put", "folder", index, status=1))
+    assert_same(pipeline.client.get("folder"), tensors)
+    ask("store", "delete", "folder")
+
+
 def test_a_missing_key_or_a_bad_file_is_one_line(ask, file, tmp_path):
     assert "has no key 'absent'" in error_of(ask("store", "get", "absent", tmp_path / "out", status=1))
     assert "after 50ms" in error_of(ask("store", "get", "absent", file, "--timeout", "50ms", status=4))
@@ -147,7 +177,13 @@ def test_a_missing_key_or_a_bad_file_is_one_line(ask, file, tmp_path):
     assert error == {"type": "DisaggError", "message": "the store has no key 'absent'"}
     (tmp_path / "cut").write_bytes(file.read_bytes()[:-1])
     (tmp_path / "text").write_text("not a header")
-    reasons = {"absent": "No such file", ".": "Is a directory", "cut": "not a valid", "text": "not a valid"}
+    (tmp_path / "bare").mkdir()
+    reasons = {
+        "absent": "No such file",
+        "bare": "no safetensors",
+        "cut": "not a valid",
+        "text": "not a valid",
+    }
     for command in ("put", "publish"):
         for name, reason in reasons.items():
             assert reason in error_of(ask("store", command, "bad", tmp_path / name, status=1))
