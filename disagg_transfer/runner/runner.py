@@ -256,6 +256,7 @@ class Runner(StoreMembers):
             TimeoutError: No payload came in time. One that comes later waits for the next `receive`.
             Lost: The payload had arrived, but was damaged, lost with a daemon, or not claimed within
                 `unclaimed_timeout`.
+            Unreachable: This worker's daemon died during the call, or was not back in time. Call again.
         """
         key = checked_id(key, "key")
         deadline = _deadline(checked_timeout(timeout))
