@@ -24,6 +24,7 @@ TEST_TOOLS = ["pytest", "pytest-timeout", "hypothesis", "pyyaml"]
 # Between them, these use every dependency.
 TESTS_ON_FLOORS = [
     "tests/payload",
+    "--ignore=tests/payload/test_recipes.py",  # they need transformers, which needs a later torch
     "tests/cli/test_files.py",
     "tests/cli/test_mistakes.py",
     "tests/cli/test_talking.py",

@@ -34,7 +34,8 @@ from tests.simulator.world import World
 
 SEEDS_PER_TEST = 50
 
-pytestmark = pytest.mark.usefixtures("quiet")
+# The search for a planted bug may take hundreds of seeds.
+pytestmark = [pytest.mark.usefixtures("quiet"), pytest.mark.timeout(900)]
 
 
 @pytest.mark.parametrize(
