@@ -23,12 +23,12 @@ MOST_USED = "3.12"
 TEST_TOOLS = ["pytest", "pytest-timeout", "hypothesis", "pyyaml"]
 # Between them, these use every dependency.
 TESTS_ON_FLOORS = [
+    "tests/handlers/test_torch_modes.py",  # first, since torch 2.4's fake tensors leave a flag on for good
     "tests/payload",
     "--ignore=tests/payload/test_recipes.py",  # they need transformers, which needs a later torch
     "tests/cli/test_files.py",
     "tests/cli/test_mistakes.py",
     "tests/cli/test_talking.py",
-    "tests/handlers/test_torch_modes.py",
     "tests/monitoring/test_metrics.py",
     "tests/security/test_decoders.py",
     "tests/security/test_keys.py",
