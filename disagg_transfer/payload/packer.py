@@ -71,6 +71,7 @@ class Packer:
         self._in_place: list[Source] = []
         self._origin = 0
         self._size: int | None = None
+        self._has_other_writers = False  # other ranks, which fill their windows of the same slot
         if empties:
             shard_sources = [shard.source for shard in walk.shards]
             self.adopted, self._in_place, self._origin = adopt(walk.sources, shard_sources, empties)
@@ -84,6 +85,7 @@ class Packer:
         if self._shards or pieces_by_rank:
             sharded, offset = place_shards(self._shards, pieces_by_rank or [self.pieces], rank, offset)
             self._written = sharded + self._unplaced
+        self._has_other_writers = self._shards_only or bool(self._shards and len(pieces_by_rank or ()) > 1)
         if self._shards_only:
             self._size = offset
             return offset
@@ -100,11 +102,11 @@ class Packer:
 
     def can_be_shared(self) -> bool:
         """Whether several threads may each `write` a share of a memoryview. Ask after `lay_out`."""
-        return not (self._shards or self._shards_only) and can_be_shared(self._written)
+        return not self._has_other_writers and can_be_shared(self._written)
 
     def can_be_downloaded(self) -> bool:
         """Whether it has bytes on a GPU, and is all this rank's to write. Ask after `lay_out`."""
-        return not (self._shards or self._shards_only) and any(map(is_on_gpu, self._written))
+        return not self._has_other_writers and any(map(is_on_gpu, self._written))
 
     def download(
         self, target: memoryview, stamp: int, *, hashed: bool, on_written: Callable[[int], None]

@@ -231,6 +231,18 @@ def test_a_damaged_chunk_cuts_its_stream_which_then_starts_over(tmp_path, device
         assert violations_of(pipeline, request.request_id) == [("checksum", "b-0", "a-0")]
 
 
+def test_a_lone_rank_may_return_shards(pipeline, device):
+    x = filled((2, SIZE // 2), device)
+    request, job = start_job(pipeline.cluster, pipeline.a)
+    job.finish({"first": x[0, :5], "x": Shard(x, 1), "pages": Shard(Pages(x, [1]), 1)})
+    job = take_one(pipeline.b)
+    found = [job.inputs["first"], job.inputs["x"], job.shard("pages", 1)]
+    assert all(map(torch.equal, found, [x[0, :5], x, x[1:]]))
+    del found
+    job.finish({})
+    request.result()
+
+
 def test_ranks_seal_their_shards_on_the_gpu_and_get_one_verdict(tmp_path, device, damage):
     x = filled((2, SIZE // 2), device)
     with started(tmp_path, "GPU pools", ranks=2, canary={"sweep_rate": 0}) as pipeline:
