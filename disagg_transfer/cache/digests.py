@@ -40,8 +40,7 @@ class Reading:
 
     def result(self) -> Numbers:
         for event in self._events:
-            if not event.query():
-                event.synchronize()
+            gpu.wait_for(event)
         if len(self._parts) == 1:
             return self._parts[0].numpy()
         return np.concatenate([part.numpy() for part in self._parts], axis=1)[:, self._columns]

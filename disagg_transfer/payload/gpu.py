@@ -5,6 +5,8 @@ import os
 import struct
 import sys
 import threading
+import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -16,6 +18,11 @@ _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 _UNIFIED = 4  # CU_MEMORYTYPE_UNIFIED: the address says where the memory lies
 _COPY_END = struct.Struct("16xI12xQ8xQ")  # one end of a CUDA_MEMCPY2D: kind of memory, address and pitch
 _SHORTEST_ROW_BYTES = 64  # the bus moves each row by itself, so the host gathers shorter ones
+_POLLING_S = 0.002  # a thread that sleeps on an event wakes some tenths of a millisecond late
+
+_freed_with_cuda: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id
+_kept_in_child: list[Any] = []
+os.register_at_fork(after_in_child=lambda: _kept_in_child.extend(_freed_with_cuda.values()))
 
 
 class _DeviceRange:
@@ -221,12 +228,35 @@ class SideCopies:
         while self._last_events:
             device, event = self._last_events.popitem()
             with sys.modules["torch"].cuda.device(device):
-                event.synchronize()
+                wait_for(event)
 
 
 def record_event(stream: Any) -> Any:
     # A thread that waits for a blocking event sleeps; for any other it spins.
-    return stream.record_event(sys.modules["torch"].cuda.Event(blocking=True))
+    event = stream.record_event(sys.modules["torch"].cuda.Event(blocking=True))
+    _keep_in_forked_children(event)
+    return event
+
+
+def wait_for(event: Any) -> None:
+    """Polls through a short wait, and sleeps through a long one."""
+    sleep_at = time.monotonic() + _POLLING_S
+    while not event.query():
+        if time.monotonic() > sleep_at:
+            event.synchronize()
+            return
+        time.sleep(0)  # lets other threads have the GIL
+
+
+def hand_to_caller(tensor: Any) -> None:
+    """For a tensor of a side stream, whose memory must not be used again while the caller's kernels run."""
+    tensor.record_stream(sys.modules["torch"].cuda.current_stream(tensor.device))
+    _keep_in_forked_children(tensor.untyped_storage())
+
+
+def _keep_in_forked_children(resource: Any) -> None:
+    """Freeing it calls CUDA, and in a forked child that aborts the process."""
+    _freed_with_cuda[id(resource)] = resource
 
 
 @cache

@@ -163,8 +163,7 @@ class Loader:
             for into, block in blocks(tensor, view, DEVICE_BLOCK_BYTES):
                 copy_tensor(into, block)
         if on_gpu:
-            # Without this, freed memory could go to the next copy while the caller's kernels still use it.
-            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+            gpu.hand_to_caller(tensor)
         else:
             self._side_copies().wait()
         return tensor

@@ -300,8 +300,11 @@ def test_one_page_cannot_be_sealed_with_two_parts_of_a_sequence():
 def test_on_a_gpu_it_finds_damage_with_no_wait_for_the_device():
     cache = [noise(64, T, 2, 8, dtype=torch.float8_e4m3fn).cuda() for _ in range(3)]
     canary = CacheCanary(cache, page_tokens=T, budget=None)
-    canary.seal([9], [1])
-    steps(canary, 2)  # its first pinned memory
+    # CUDA waits for the device when it first loads a kernel or pins memory, so rehearse on other pages.
+    canary.seal([9, 10], TOKENS[:6])
+    cache[1].view(torch.uint8)[10, 1, 0].bitwise_xor_(0)
+    assert canary.check([9, 10], TOKENS[:6], "rehearsal")
+    assert steps(canary, 2) == []
     torch.cuda.synchronize()
     torch.cuda._sleep(2_000_000_000)
     busy = torch.cuda.current_stream().record_event()

@@ -29,10 +29,10 @@ def slot():
     gpu.unpin(address)
 
 
-def stage(values, slot, digest=None):
+def stage(values, slot):
     packer = Packer(values)
     part = slot[: packer.lay_out()]
-    packer.write(part, 7, digest)
+    packer.write(part, 7)
     return part
 
 
@@ -49,16 +49,18 @@ def test_staging_waits_for_a_stream_that_is_still_running(slot, hashed):
     def views(tensor):
         return {"x": tensor, "host": torch.ones(3), "t": tensor.t(), "pages": Pages(tensor, [5, 1], dim=1)}
 
-    expected, seen = torch.randn(2500, 2000), bytearray()
+    expected = torch.randn(2500, 2000)
     with torch.cuda.stream(torch.cuda.Stream()):
         ready = expected.cuda()
         tensor = torch.zeros_like(ready)
         keep_the_stream_busy()
         tensor.copy_(ready)
-        part = stage(views(tensor), slot, seen.extend if hashed else None)
+        packer = Packer(views(tensor))
+        part = slot[: packer.lay_out()]
+        checksums = shares.write(packer, part, 7, hashed=hashed)
         tensor.zero_()
     assert bytes(part) == pack(views(expected))
-    assert not hashed or seen == part
+    assert checksums == (checksums_of(Span.of(part), sampled=False) if hashed else b"")
 
 
 def test_the_slot_may_be_overwritten_after_close(slot):
@@ -185,5 +187,6 @@ def test_the_default_device_changes_nothing(slot):
         part = stage({"x": sent.cuda(), "pages": Pages(sent.cuda(), torch.tensor([1, 0]))}, slot)
         values, cache = Values([part], device="cuda"), torch.zeros(2, 5)
         values.load_pages("pages", cache, torch.tensor([1, 0]))
-        assert_arrived([values["x"].cpu(), cache.cpu()], [sent, sent[:2]])
+        loaded = values["x"]
         values.close()
+    assert_arrived([loaded.cpu(), cache.cpu()], [sent, sent[:2]])

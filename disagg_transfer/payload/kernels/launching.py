@@ -11,10 +11,10 @@ from xxhash import xxh3_64_digest
 
 from disagg_transfer.payload import gpu
 from disagg_transfer.payload.kernels import rows, xxh3
-from disagg_transfer.system.limits import MIB
+from disagg_transfer.system.limits import GIB, MIB
 
-# The sums of so many bytes fit a GPU's cache, and every index into them fits 32 bits.
-_LAUNCH_BYTES = 256 * MIB
+# Each launch ends with a walk whose time is the same for any number of blocks. Every index fits 32 bits.
+_LAUNCH_BYTES = GIB
 _LOAD_BYTES = 16  # the width of the kernel's loads
 _UNALIGNED_BYTES = 16 * MIB  # at most so much is copied at a time, to be aligned
 _launching = threading.Lock()  # neither Triton's first launch nor its interpreter is made for threads
