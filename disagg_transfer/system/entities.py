@@ -10,7 +10,7 @@ class Entity(msgspec.Struct, eq=False):
     """A record that changes, and is told from others by its identity."""
 
     def __repr__(self) -> str:
-        """Only the plain fields. Records refer to each other, and spelling all that out can fill the memory."""
+        """Only plain fields. Records refer to each other, and spelling all that out can fill the memory."""
         fields = {name: getattr(self, name) for name in self.__struct_fields__}
         plain = (
             f"{name}={value!r}" for name, value in fields.items() if isinstance(value, int | float | str)
