@@ -74,9 +74,11 @@ class Download:
                     self._start_window(blocks)
                 else:
                     self._write_on_host(blocks)
+            from_gpu = self._read_gpu_checksums()  # they are ready while the last copies still run
             while self._in_flight:
                 self._await_oldest()
-            return self._checksums()
+            by_first_block = self._from_host | from_gpu
+            return b"".join(by_first_block[first] for first in sorted(by_first_block))
         finally:  # even after an error, the caller will free the slot
             for window in self._in_flight:
                 window.copy.wait()
@@ -159,10 +161,9 @@ class Download:
         if self._hashed and blocks.start not in self._from_gpu:
             self._from_host[blocks.start] = block_checksums_on_threads(Span.of(self._target), blocks)
 
-    def _checksums(self) -> bytes:
-        by_first_block = self._from_host
-        if self._kernels:
-            with self._work.on(self._device, after_caller=False, before_caller=False):
-                results = self._kernels.read(list(self._from_gpu.values()))
-            by_first_block.update(zip(self._from_gpu, results, strict=True))
-        return b"".join(by_first_block[first] for first in sorted(by_first_block))
+    def _read_gpu_checksums(self) -> dict[int, bytes]:
+        if not self._kernels:
+            return {}
+        with self._work.on(self._device, after_caller=False, before_caller=False):
+            results = self._kernels.read(list(self._from_gpu.values()))
+        return dict(zip(self._from_gpu, results, strict=True))

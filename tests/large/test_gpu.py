@@ -287,8 +287,11 @@ def test_the_canary_catches_perturbations_in_gpu_pools(cluster, checksum):
         return {kind for _, kind in struck()} == set(kinds)
 
     wait_until(every_kind_has_struck)
-    requests = {request_id for request_id, _ in struck()}
-    wait_until(lambda: {each["request_id"] for each in cluster.client.violations()} == requests)
+    requests = {request_id for request_id, _ in struck() if request_id}
+    # An overrun may also break the guard of a slot that no request has.
+    wait_until(
+        lambda: set(filter(None, (each["request_id"] for each in cluster.client.violations()))) == requests
+    )
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ import triton.language as tl
 LONGEST_SHORT_BYTES = 240  # XXH3 has other algorithms up to this length
 ROUND_BYTES = 1024
 LANES = 8
-ROUNDS_PER_PROGRAM = 64
+ROUNDS_PER_PROGRAM = 32  # the fastest of 32 to 128 on an H100
 
 _SECRET = bytes.fromhex(
     "b8fe6c3923a44bbe7c01812cf721ad1cded46de9839097db7240a4a4b7b3671f"
